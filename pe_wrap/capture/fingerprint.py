@@ -1,0 +1,124 @@
+"""Notices that a model has changed since its posterior was fitted."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_SAMPLED = 16
+"""Entries compared in each tensor outside the head."""
+
+
+def digest(model: nn.Module) -> str:
+    """Hash the shapes and values of all weights, whatever their names, device and floating-point type."""
+    hasher = hashlib.sha256()
+    for _, tensor in _weights(model):
+        hasher.update(repr(tuple(tensor.shape)).encode())
+        for part in _dense(tensor).reshape(-1).split(2**20):
+            values = part.cpu()
+            if values.is_floating_point() and values.dtype != torch.float32:
+                narrow = values.float()
+                values = narrow if values.dtype != torch.float64 or torch.equal(narrow.double(), values) else values
+            hasher.update(values.contiguous().numpy().data)
+    return hasher.hexdigest()
+
+
+class Sentinel:
+    """Compares the head exactly, and a sample of every other tensor, with their values when it was made.
+
+    `Tensor._version` would be cheaper, but fused optimisers and edits through `.data` do not advance it.
+    """
+
+    def __init__(self, model: nn.Module, head: Collection[Tensor]) -> None:
+        self._model = model
+        self._exact = {name for name, tensor in _weights(model) if any(tensor is part for part in head)}
+        self._view: _View | None = _View(model, self._exact)
+        self._expected = self._view.read()
+
+    def modules(self) -> list[nn.Module] | None:
+        """Return the model's modules, or None if its weights have changed."""
+        view = self._view
+        if view is None or not view.is_current():
+            view = self._view = _View(self._model, self._exact)
+        found, expected = view.read(), self._expected
+        if len(found) != len(expected):
+            return None
+        same = all(
+            a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+            for a, b in zip(found, expected, strict=True)
+        )
+        if not same and all(map(_same_values, found, expected)):
+            same, self._expected = True, found
+        return view.modules if same else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_view": None}
+
+
+class _View:
+    """Views of the watched entries, so that reading them all takes one operation."""
+
+    def __init__(self, model: nn.Module, exact: Collection[str]) -> None:
+        self.modules = list(model.modules())
+        self._registries = [
+            (registry, list(registry.values()))
+            for module in self.modules
+            for registry in (module._modules, module._parameters, module._buffers)
+            if registry
+        ]
+        weights = list(_weights(model))
+        self._tensors = [tensor for _, tensor in weights]
+        self._addresses = self._read_addresses()
+        self._exact = [tensor.detach() for name, tensor in weights if name in exact]
+        samples = [_sample(tensor.detach()) for name, tensor in weights if name not in exact and _is_plain(tensor)]
+        self._groups: dict[torch.device, list[Tensor]] = {}
+        for sample in samples:
+            self._groups.setdefault(sample.device, []).append(sample)
+
+    def is_current(self) -> bool:
+        """Tell whether the model still holds the very modules and memory that were viewed."""
+        for registry, items in self._registries:
+            if len(registry) != len(items):
+                return False
+            for now, then in zip(registry.values(), items, strict=False):
+                if now is not then:
+                    return False
+        return self._read_addresses() == self._addresses
+
+    def read(self) -> list[Tensor]:
+        return [*(torch.cat(group) for group in self._groups.values()), *(t.clone() for t in self._exact)]
+
+    def _read_addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in self._tensors if not tensor.is_sparse]
+
+
+def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield parameters and persistent buffers. The other buffers are caches that a forward pass may refill."""
+    for prefix, module in model.named_modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield f"{prefix}.{name}", tensor
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return not tensor.is_sparse and not tensor.is_quantized and tensor.numel() > 0
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.dequantize() if tensor.is_quantized else tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """View up to `_SAMPLED` entries spread along the tensor's diagonal, the same ones in any memory format."""
+    count = min(_SAMPLED, max(tensor.shape, default=1))
+    steps = [(size - 1) // max(count - 1, 1) for size in tensor.shape]
+    return tensor.as_strided((count,), (sum(a * b for a, b in zip(steps, tensor.stride(), strict=True)),))
+
+
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a.cpu().double(), b.cpu().double(), 0, 0, equal_nan=True)

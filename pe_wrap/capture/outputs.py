@@ -1,0 +1,77 @@
+"""Finds the main tensor, and any predicted variance, in whatever a model returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Path = tuple[str | int, ...]
+
+MAIN_KEYS = ("logits", "out", "output", "mean", "mu", "loc", "probs", "pred", "prediction", "predictions")
+
+VARIANCE_FORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "var": lambda value: value,
+    "log_var": torch.exp,
+    "std": lambda value: value * value.abs(),  # Keeps the sign, so that a negative value is noticed.
+    "log_std": lambda value: torch.exp(2 * value),
+    "softplus_var": F.softplus,
+    "softplus_std": lambda value: F.softplus(value).square(),
+}
+"""How `variance=` turns a model's second output into a variance."""
+
+
+class Unexplained(Exception):
+    """Why a layer does not explain a model's output. The probe and the backbone add the member and the remedy."""
+
+
+def float_outputs(output: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each floating-point tensor inside `output`, with the path to it."""
+    if isinstance(output, Tensor):
+        if output.is_floating_point():
+            yield path, output
+    else:
+        for key, item in _children(output).items():
+            yield from float_outputs(item, (*path, key))
+
+
+def follow(output: Any, path: Path) -> Tensor:
+    """Return the tensor at `path` inside `output`."""
+    for key in path:
+        output = _children(output).get(key)
+    if not isinstance(output, Tensor):
+        raise Unexplained("the model returned its output in another container than on the first batch")
+    return output
+
+
+def mean_and_spread(output: Any, path: Path, axis: int) -> tuple[Tensor, Tensor]:
+    """Split a regression model's output: a pair, or one tensor with the means first along `axis`."""
+    found = dict(float_outputs(output))
+    mean = follow(output, path)
+    if len(found) == 2:
+        return mean, next(tensor for where, tensor in found.items() if where != path)
+    if len(found) != 1 or mean.ndim < 2 or mean.shape[axis] % 2:
+        raise Unexplained(
+            "variance= needs an output of two tensors, or of one with K means and then K variances; "
+            f"got shapes {[tuple(tensor.shape) for tensor in found.values()]}"
+        )
+    first, second = mean.chunk(2, dim=axis)
+    return first, second
+
+
+def _children(output: Any) -> Mapping[Any, Any]:
+    if isinstance(output, Mapping):
+        return output
+    if isinstance(output, tuple) and hasattr(output, "_asdict"):
+        return output._asdict()
+    if isinstance(output, tuple | list):
+        return dict(enumerate(output))
+    if dataclasses.is_dataclass(output):
+        return {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
+    if isinstance(output, torch.distributions.Normal):
+        return {"loc": output.loc, "scale": output.scale}
+    return {key: getattr(output, key) for key in MAIN_KEYS if key in getattr(output, "__dict__", ())}

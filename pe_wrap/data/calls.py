@@ -1,0 +1,182 @@
+"""Splits a batch into inputs and targets, and fits the inputs to a model's `forward`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .nested import common_length, is_array, is_table, leaves, map_leaves, to_tensor
+
+Unpack = Callable[[Any], tuple[Any, Any]]
+
+TARGET_KEYS = ("labels", "label", "label_ids", "targets", "target", "y")
+UNPACK_REMEDY = "Pass unpack=, a function from a batch to (inputs, targets)."
+
+
+class Call(NamedTuple):
+    """The arguments of one call of a model."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def is_empty(self) -> bool:
+        """Tell whether the batch has no rows."""
+        return common_length(self) == 0
+
+    def describe(self) -> str:
+        """Write the call out, with shapes in place of tensors."""
+        args, kwargs = map_leaves(_Described, self)
+        return f"model({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model's `forward` accepts."""
+
+    required: tuple[str, ...]
+    """The positional parameters without a default."""
+    optional: tuple[str, ...]
+    """The positional parameters after those whose default is None. Other defaults mark flags, not inputs."""
+    keywords: frozenset[str]
+    any_positional: bool
+    any_keyword: bool
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Signature:
+        """Read the signature of `model.forward`."""
+        try:
+            parameters = list(inspect.signature(model.forward).parameters.values())
+        except (TypeError, ValueError):
+            return cls((), (), frozenset(), True, True)
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return cls(
+            required=tuple(p.name for p in positional if p.default is p.empty),
+            optional=tuple(p.name for p in positional if p.default is None),
+            keywords=frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)),
+            any_positional=any(p.kind == p.VAR_POSITIONAL for p in parameters),
+            any_keyword=any(p.kind == p.VAR_KEYWORD for p in parameters),
+        )
+
+    def split(self, batch: Any, unpack: Unpack | None) -> tuple[Call, Any]:
+        """Return a batch's inputs, and its targets or None."""
+        if unpack is not None:
+            pair = unpack(batch)
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise ValueError(f"unpack must return (inputs, targets); it returned {type(pair).__name__}.")
+            return Call((pair[0],), {}), pair[1]
+        if isinstance(batch, Mapping):
+            return Call((batch,), {}), _targets_in(batch)
+        if not isinstance(batch, tuple | list):
+            return Call((batch,), {}), None
+        if not batch:
+            raise ValueError(f"A batch has no items. {UNPACK_REMEDY}")
+        inputs = self._count_inputs(batch)
+        targets = batch[inputs] if inputs < len(batch) else None
+        if isinstance(targets, Mapping):
+            targets = next(iter(targets.values())) if len(targets) == 1 else _targets_in(targets)
+        return Call(tuple(batch[:inputs]), {}), targets
+
+    def readings(self, call: Call) -> list[Call]:
+        """List the ways to hand `call` to the model, the likeliest first."""
+        if call.kwargs or len(call.args) != 1:
+            return [Call(call.args, self._without_targets(call.kwargs))]
+        (only,) = call.args
+        if isinstance(only, Mapping):
+            return self._mapping_readings(self._without_targets(only))
+        if isinstance(only, tuple | list) and len(only) >= len(self.required):
+            spread = Call(tuple(only), {})
+            if self.any_positional or len(only) <= len(self.required) + len(self.optional):
+                return [spread] if len(self.required) > 1 else [spread, call]
+        return [call]
+
+    def _count_inputs(self, batch: tuple[Any, ...] | list[Any]) -> int:
+        required, first = max(len(self.required), 1), batch[0]
+        if required > 1 and isinstance(first, Mapping | tuple | list) and len(first) >= required:
+            return 1
+        if len(batch) <= required + 1:
+            return min(required, len(batch))
+        if not self.optional and not self.any_positional:
+            return required
+        # The items between could be optional inputs, or the targets followed by extras. Only a mask gives itself away.
+        between = batch[required:-1]
+        if len(between) <= len(self.optional) and all(map(_is_mask, self.optional, between)):
+            return len(batch) - 1
+        raise ValueError(
+            f"A batch has {len(batch)} items, and the model's forward has optional inputs, so it is not clear "
+            f"which items are inputs and which the targets. {UNPACK_REMEDY}"
+        )
+
+    def _without_targets(self, mapping: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in mapping.items() if k not in TARGET_KEYS or k in self.required}
+
+    def _mapping_readings(self, inputs: dict[str, Any]) -> list[Call]:
+        named = {k: v for k, v in inputs.items() if k in self.keywords}
+        readings = []
+        if named.keys() >= set(self.required):
+            readings += [Call((), inputs)] if self.any_keyword else []
+            readings += [Call((), named)] if named else []
+        if len(self.required) <= 1 and not (named and readings):
+            arrays = [v for v in inputs.values() if is_array(v)]
+            readings += [Call((arrays[0],), {})] if len(arrays) == 1 else []
+            readings += [Call((inputs,), {})]
+        if not readings:
+            raise ValueError(
+                f"The model's forward needs {list(self.required)}, but the batch has {list(inputs)}. {UNPACK_REMEDY}"
+            )
+        return readings
+
+
+def convert(call: Call, like: Tensor, wants_indices: bool) -> Call:
+    """Turn arrays into tensors on the device of `like`, and floats into its type.
+
+    A table of whole numbers becomes floats too, unless the model `wants_indices`.
+    """
+
+    def convert_leaf(leaf: Any) -> Any:
+        if not is_array(leaf):
+            return leaf
+        tensor = to_tensor(leaf)
+        cast = tensor.is_floating_point() or (is_table(leaf) and not wants_indices)
+        dtype = like.dtype if cast else tensor.dtype
+        if tensor.dtype == dtype and tensor.device == like.device:
+            return tensor
+        return tensor.to(like.device, dtype, non_blocking=like.is_cuda)
+
+    return map_leaves(convert_leaf, call)
+
+
+def target_tensor(targets: Any) -> Tensor | None:
+    """Return the targets on the CPU, where reading them does not make a device wait."""
+    if targets is None:
+        return None
+    if not is_array(targets):
+        items = list(leaves(targets))
+        if isinstance(targets, Mapping) or (len(items) > 1 and any(is_array(i) and len(i.shape) for i in items)):
+            raise ValueError(f"The targets must be one tensor; got {len(items)} of them. {UNPACK_REMEDY}")
+        targets = items[0] if len(items) == 1 and is_array(items[0]) else targets
+    return to_tensor(targets).detach().cpu()
+
+
+def _targets_in(mapping: Mapping[str, Any]) -> Any:
+    return next((mapping[key] for key in TARGET_KEYS if key in mapping), None)
+
+
+def _is_mask(name: str, item: Any) -> bool:
+    if "mask" not in name or not is_array(item) or len(item.shape) < 2:
+        return False
+    values = to_tensor(item)
+    return bool(torch.all((values == 0) | (values == 1)))
+
+
+class _Described:
+    def __init__(self, leaf: Any) -> None:
+        self.leaf = leaf
+
+    def __repr__(self) -> str:
+        shape = list(self.leaf.shape) if is_array(self.leaf) else ""
+        return f"{type(self.leaf).__name__}{shape}"

@@ -1,0 +1,54 @@
+"""The noise level that regression members share, from sums over the training rows.
+
+Each member's residuals already hold its disagreement with the others, so their mean square would count that twice.
+The mixture's likelihood does not. It is stationary where σ² = f(σ²), the mean squared residual with each member
+weighted by its responsibility. f is smooth, so it is summed on a fixed grid of σ² and interpolated, which needs no
+second pass and merges exactly across batches and processes.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..posterior.base import Sums
+
+_GRID = torch.arange(-64.0, 65.0, dtype=torch.float64) * math.log(2)
+"""Values of log σ²."""
+
+
+def noise_sum_shapes(outputs: int) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the sums of f, of its slope in log σ², and of the squared targets."""
+    return {"residuals": (outputs, len(_GRID)), "slopes": (outputs, len(_GRID)), "targets": (outputs,)}
+
+
+def add_residuals(sums: Sums, means: Tensor, targets: Tensor, weights: Tensor) -> None:
+    """Add rows with the members' outputs (N, B, C) and the targets (B, C)."""
+    halved_precisions = (-_GRID).exp().to(means.device) / 2
+    log_weights = weights.log().to(means.device)[:, None, None, None]
+    sums["targets"] += targets.square().sum(0)
+    for squares in (
+        (means - targets).square()[..., None].split(max(1, 2**17 // (len(means) * sums["slopes"].numel())), 1)
+    ):
+        responsibilities = (log_weights - squares * halved_precisions).softmax(0)
+        mean = (responsibilities * squares).sum(0)
+        sums["residuals"] += mean.sum(0)
+        sums["slopes"] += (responsibilities * (squares - mean).square()).sum((0, 1)) * halved_precisions
+
+
+def shared_noise(sums: Sums, rows: int) -> Tensor:
+    """Return σ² for each output."""
+    from scipy.interpolate import CubicHermiteSpline
+
+    # A perfect fit would give σ = 0 and infinite curvature.
+    floor = 1e-12 * sums["targets"].cpu()[:, None] / rows + 1e-30
+    values = sums["residuals"].cpu() / rows + floor
+    grid, found = _GRID.numpy(), []
+    for logs, slopes in zip(values.log().numpy(), (sums["slopes"].cpu() / rows / values).numpy(), strict=True):
+        curve = CubicHermiteSpline(grid, logs - grid, slopes - 1, extrapolate=False)
+        roots = curve.roots()
+        found.append(roots.max() if len(roots) else logs[-1] if logs[-1] > grid[-1] else logs[0])
+    return torch.from_numpy(np.exp(found))

@@ -1,0 +1,91 @@
+"""Reads labelled data: each batch through every backbone once, with its checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture.backbone import Backbone
+from ..capture.features import HeadFeatures
+from ..data.calls import Call, Signature, Unpack, target_tensor
+from ..data.sources import batches
+from ..progress import with_progress
+from ..tasks import Targets, Task
+
+
+class Batch(NamedTuple):
+    """A batch that has rows, with what to call it in a message."""
+
+    call: Call
+    targets: Any
+    where: str
+
+    def read_targets(self, task: Task, features: HeadFeatures, guessed: bool = False) -> Targets:
+        """Check the targets against the outputs."""
+        raw = target_tensor(self.targets)
+        if raw is None:
+            raise ValueError(
+                f"There are no targets in {self.where}. Give (inputs, targets) batches, or pass unpack= to say "
+                "where they are."
+            )
+        try:
+            return task.read_targets(raw, features.layout, features.mean.shape[1], guessed)
+        except ValueError as error:
+            raise ValueError(f"In {self.where}, {error}.") from None
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How to turn a user's data into batches."""
+
+    signature: Signature
+    unpack: Unpack | None
+    batch_size: int
+    progress: bool | None
+
+    def __call__(self, data: Any, name: str, keep_empty: bool = False) -> Iterator[Batch]:
+        source, total = batches(data, self.batch_size, name)
+        for number, item in enumerate(with_progress(source, name, total, self.progress)):
+            call, targets = self.signature.split(item, self.unpack)
+            if keep_empty or not call.is_empty():
+                yield Batch(call, targets, f"batch {number} of {name}")
+
+
+def check_agreement(backbones: Sequence[Backbone], features: Sequence[HeadFeatures]) -> None:
+    """Refuse members whose outputs cannot be averaged."""
+    first = features[0]
+    for backbone, found in zip(backbones[1:], features[1:], strict=True):
+        if found.mean.shape != first.mean.shape or found.layout.positions != first.layout.positions:
+            shapes = [f.layout.shape(f.mean.shape[1]) for f in (found, first)]
+            raise ValueError(
+                f"{backbone.label} gives outputs of shape {shapes[0]}, but member 0 gives {shapes[1]}. "
+                "All members must predict the same outputs."
+            )
+
+
+class FiniteCheck:
+    """Refuses NaN and infinity. On an accelerator the verdicts are read in groups, since each reading waits for it."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Tensor, str, str]] = []
+
+    def add(self, backbone: Backbone, where: str, *tensors: Tensor | None) -> None:
+        """Check tensors now, or at the next `flush`."""
+        sums = [tensor.sum() for tensor in tensors if tensor is not None]
+        self._pending.append((torch.stack(sums).sum(), backbone.label, where))
+        if sums[0].is_cpu or len(self._pending) >= 1024:
+            self.flush()
+
+    def flush(self) -> None:
+        """Raise an error for the first batch that was not finite."""
+        pending, self._pending = self._pending, []
+        for total, label, where in pending:
+            if not total.isfinite():
+                raise ValueError(
+                    f"{label} gave NaN or infinity (or a variance that is not positive) on {where}. "
+                    "Check that batch's inputs and the model's weights."
+                )

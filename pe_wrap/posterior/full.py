@@ -1,0 +1,126 @@
+"""All of H.
+
+A row's output covariance is the quadratic form φᵀ Σ_cd φ in each pair of outputs (c, d). To keep that accurate in
+float32, Σ is first turned to the Kronecker eigenbasis, where large and small variances do not share an entry.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from . import laplace_torch
+from .base import Covariances, Curvature, Posterior, Sampler, Sums, root, stack, with_negatives
+
+
+@dataclass(frozen=True)
+class Full(Curvature):
+    values: Tensor
+    """(CD,)."""
+    vectors: Tensor
+    """(CD, CD), one eigenvector a column."""
+
+    @staticmethod
+    def sum_shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
+        return {"curvature": (outputs * width, outputs * width)}
+
+    @staticmethod
+    def shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
+        return {"values": (outputs * width,), "vectors": (outputs * width, outputs * width)}
+
+    @classmethod
+    def from_sums(cls, sums: Sums, rows: int, factors: Tensor) -> Self:
+        matrix = sums["curvature"]
+        factors = factors.repeat_interleave(len(matrix) // len(factors)).to(matrix.device)
+        return cls(*laplace_torch.decompose(matrix.mul_(factors).mul_(factors[:, None]))[0])
+
+    def matrices(self) -> Tensor:
+        return self.vectors * self.values @ self.vectors.T
+
+    def eigenvalues(self) -> Tensor:
+        return self.values
+
+    def perturbations(self, noise: Tensor, prior_precision: float) -> Tensor:
+        return (noise.flatten(1) * (self.values + prior_precision).rsqrt() @ self.vectors.T).view_as(noise)
+
+    @classmethod
+    def covariances(cls, posteriors: Sequence[Posterior[Full]], coupled: bool, like: Tensor) -> Covariances:
+        return _FullCovariances(posteriors, coupled, like)
+
+
+class _FullCovariances(Covariances):
+    def __init__(self, posteriors: Sequence[Posterior[Full]], coupled: bool, like: Tensor) -> None:
+        self._coupled, self._like = coupled, like
+        outputs = len(posteriors[0].scale)
+        width = max(len(p.curvature.values) for p in posteriors) // outputs
+        self._size = outputs - coupled
+        pairs = torch.tril_indices(self._size, self._size) if coupled else torch.arange(outputs).expand(2, -1)
+        rotations, self._bases, forms = zip(*(_turn(p, coupled, pairs) for p in posteriors), strict=True)
+        self._rotation = stack(rotations, like)
+        self._forms = stack([_fold(form, width) for form in forms], like)
+        where = torch.zeros(self._size, self._size, dtype=torch.long)
+        where[pairs[0], pairs[1]] = where[pairs[1], pairs[0]] = torch.arange(pairs.shape[1])
+        self._where = where.flatten().to(like.device)
+        self.cost = self._forms.shape[2]
+
+    def roots(self, phi: Tensor) -> Tensor:
+        turned = torch.bmm(phi, self._rotation)
+        width = turned.shape[-1]
+        shifted = torch.cat([turned, turned[..., : width // 2]], dim=-1).unfold(-1, width // 2 + 1, 1)
+        entries = torch.bmm(self._forms, (shifted * turned[..., None]).flatten(2).mT).mT
+        if not self._coupled:
+            return root(entries.clamp(min=0))
+        return _cholesky(entries.index_select(-1, self._where).unflatten(-1, (self._size, self._size)))
+
+    def sampler(self, points: Tensor) -> Sampler:
+        bases = stack(self._bases, self._like)
+        turned = stack([with_negatives(b.T @ e) for b, e in zip(self._bases, points, strict=True)], self._like)
+        outputs = points.shape[1]
+
+        def deviations(roots: Tensor) -> Tensor:
+            rows = roots.shape[1]
+            left = torch.bmm(bases, roots.transpose(1, 2).flatten(2)).unflatten(2, (rows, self._size)).transpose(1, 2)
+            return torch.bmm(left.flatten(1, 2), turned).unflatten(1, (rows, outputs))
+
+        return deviations
+
+
+def _turn(posterior: Posterior[Full], coupled: bool, pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a basis (D, D) of features, a basis (C, C − coupled) of outputs, and Σ_cd in both for each of `pairs`."""
+    h, prior, scale = posterior
+    vectors = h.vectors.reshape(len(scale), -1, len(h.values))
+    weighted = vectors * h.values.sqrt()
+    feature_weights, rotation = torch.linalg.eigh(sum(block @ block.T for block in weighted))
+    factor = rotation.T @ (vectors * (h.values + prior).rsqrt()) * scale[:, None, None]
+    basis = torch.eye(len(scale), dtype=factor.dtype)
+    if coupled:
+        # A softmax ignores the shift of all outputs, so the basis spans only the directions that sum to zero.
+        basis = torch.linalg.qr(basis - 1 / len(scale)).Q[:, :-1]
+        typical = basis.T @ (factor * feature_weights.clamp(min=0).sqrt()[:, None]).flatten(1)
+        basis = basis @ torch.linalg.eigh(typical @ typical.T).eigenvectors
+        factor = torch.tensordot(basis.T, factor, dims=1)
+    return rotation, basis, torch.stack([factor[c] @ factor[d].T for c, d in pairs.T.tolist()])
+
+
+def _fold(forms: Tensor, width: int) -> Tensor:
+    """Rewrite quadratic forms (pairs, D, D) on the products φ_i φ_(i+k mod D) for k ≤ D/2, which halves their cost."""
+    padding = width - forms.shape[-1]
+    forms = torch.nn.functional.pad(forms + forms.mT, (0, padding, 0, padding))
+    first, shift = torch.arange(width)[:, None], torch.arange(width // 2 + 1)
+    counted_twice = (2 * shift) % width == 0
+    return (forms[:, first, (first + shift) % width] / (1 + counted_twice)).flatten(1)
+
+
+def _cholesky(matrices: Tensor) -> Tensor:
+    """Factorise (..., k, k) in plain operations, which export to ONNX and give NaN only to a row that holds NaN."""
+    floor = torch.diagonal(matrices, dim1=-2, dim2=-1).abs() * (8 * torch.finfo(matrices.dtype).eps)
+    columns = []
+    for k in range(matrices.shape[-1]):
+        column = matrices[..., 0] / root(torch.maximum(matrices[..., :1, 0], floor[..., k : k + 1]))
+        columns.append(torch.nn.functional.pad(column, (k, 0)))
+        matrices = matrices[..., 1:, 1:] - column[..., 1:, None] * column[..., None, 1:]
+    return torch.stack(columns, dim=-1)

@@ -1,0 +1,1 @@
+"""From features to predictions: integration points, the mixture, calibration and novelty."""

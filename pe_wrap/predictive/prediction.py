@@ -1,0 +1,129 @@
+"""The record that `predict` returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .. import options
+from ..capture.features import Layout
+from ..precision import with_float64
+from ..tasks.base import IGNORED
+from ..tasks.gaussian import mixture_quantile
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Prediction:
+    """Detached tensors whose shapes depend on the task only. B is the batch, C the classes and K the outputs.
+
+    A per-token or per-pixel model gets a result for each position, arranged as its own output is.
+    """
+
+    _fields: Mapping[str, Tensor]
+    _task: str
+    _weights: Tensor
+    _axis: int | None
+
+    @property
+    def probs(self) -> Tensor:
+        """(B, C): the class probabilities. A binary model has two columns. Not for regression."""
+        return self._field("probs")
+
+    @property
+    def labels(self) -> Tensor:
+        """(B,): the likeliest class. For multilabel, (B, C) of 0 and 1. It is −1 where `probs` is NaN."""
+        return self._field("labels")
+
+    @property
+    def mean(self) -> Tensor:
+        """(B, K): the predicted values. Only for regression."""
+        return self._field("mean")
+
+    @property
+    def total(self) -> Tensor:
+        """`aleatoric + epistemic`: (B,) in nats, (B, C) for multilabel, and (B, K) variances for regression."""
+        return self._field("total")
+
+    @property
+    def aleatoric(self) -> Tensor:
+        """The part of `total` that is noise in the data, which more training rows would not remove."""
+        return self._field("aleatoric")
+
+    @property
+    def epistemic(self) -> Tensor:
+        """The part of `total` that comes from not knowing the weights."""
+        return self._field("epistemic")
+
+    @property
+    def novelty(self) -> Tensor:
+        """(B,): the share of held-out rows that looked less unusual. `novelty > 0.95` flags 5% of ordinary rows."""
+        return self._field("novelty")
+
+    @property
+    def novelty_score(self) -> Tensor:
+        """(B,): orders rows as `novelty` does, and keeps growing where that has reached 1."""
+        return self._field("novelty_score")
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """Return the central interval (low, high) that holds the target with probability `level`.
+
+        Both are (B, K) quantiles of the mixture, noise included. Only for regression.
+        """
+        if self._task != "regression":
+            raise ValueError(f"interval() is for regression, and this is a {self._task} prediction.")
+        if options.number("level", level, 0, 1) in (0, 1):
+            raise ValueError(f"level must lie strictly between 0 and 1; got {level}.")
+        axis = -1 if self._axis is None else self._axis
+        work = with_float64(self.mean.device)
+        weights = self._weights.to(work).double()
+        means, variances = (
+            self._fields[name].movedim(axis, -1).reshape(-1, len(weights)) for name in ("_means", "_variances")
+        )
+
+        def quantile(share: float) -> Tensor:
+            parts = [
+                mixture_quantile(m.to(work).double(), v.to(work).double(), weights, share)
+                for m, v in zip(means.split(2**15), variances.split(2**15), strict=True)
+            ]
+            found = torch.cat(parts).to(self.mean.dtype).to(self.mean.device)
+            return found.view(self.mean.movedim(axis, -1).shape).movedim(-1, axis)
+
+        return quantile((1 - level) / 2), quantile((1 + level) / 2)
+
+    def __repr__(self) -> str:
+        shapes = (f"{name}={tuple(value.shape)}" for name, value in self._fields.items() if not name.startswith("_"))
+        return f"Prediction({', '.join(shapes)})"
+
+    def _field(self, name: str) -> Tensor:
+        if name in self._fields:
+            return self._fields[name]
+        if name.startswith("novelty"):
+            raise RuntimeError(
+                f"{name} is a rank among held-out rows, and this ensemble has seen none. Pass val_data to "
+                "from_models, or call calibrate(val_data)."
+            )
+        instead = "mean" if self._task == "regression" else "probs"
+        raise AttributeError(f"A {self._task} prediction has no {name}. Read {instead}.")
+
+
+def arrange(fields: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """Give fields with one row a position the shape of the model's output."""
+    return {name: layout.restore(value) for name, value in fields.items()}
+
+
+def concatenate(batches: Sequence[Tensor]) -> Tensor:
+    """Join batches. Where their sequences or images differ in size, pad with NaN, or with −100 for labels."""
+    if len(batches) == 1:
+        return batches[0]
+    shape = [max(sizes) for sizes in zip(*(batch.shape[1:] for batch in batches), strict=True)]
+    padding = math.nan if batches[0].is_floating_point() else IGNORED
+    joined = batches[0].new_full((sum(map(len, batches)), *shape), padding)
+    start = 0
+    for batch in batches:
+        joined[(slice(start, start + len(batch)), *map(slice, batch.shape[1:]))] = batch
+        start += len(batch)
+    return joined

@@ -1,0 +1,49 @@
+"""Reads the task from a batch's outputs and targets, when only one reading fits."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..capture.features import HeadFeatures
+from .base import IGNORED, per_output, squeezed
+from .softmax import is_distribution
+
+
+def infer_task(features: HeadFeatures, link: str | None, targets: Tensor | None) -> str:
+    """Return the task's name, or raise an error that asks for it."""
+    outputs = features.mean.shape[1]
+    if link in ("softmax", "log_softmax"):
+        return "classification"
+    yes_or_no = "binary" if outputs == 1 else "multilabel"
+    if targets is None:
+        raise _ask("the batches have no targets")
+    if outputs > 1 and squeezed(targets.shape) == squeezed(features.layout.positions):
+        if (targets.double() % 1 == 0).all():
+            return "classification"
+        raise _ask(f"the model has {outputs} outputs, and the one target of a row is not a whole number")
+    try:
+        values = per_output(targets, features.layout, outputs).double()
+    except ValueError as error:
+        raise _ask(str(error)) from None
+    kept = (values != IGNORED).any(1)
+    values, mean = values[kept], features.mean.detach().cpu().double()[kept]
+    if outputs > 1 and link is None and is_distribution(values):
+        if len(values) and ((mean.sum(1) - 1).abs() < 0.05).all():
+            raise _ask("the targets sum to 1, as soft labels do, but so do the outputs, as in a regression on shares")
+        return "classification"
+    if ((values == 0) | (values == 1)).all():
+        return yes_or_no
+    if link is not None:
+        raise _ask("the model ends in a sigmoid, but the targets are not 0 or 1")
+    if (values.abs() == 1).all():
+        raise _ask("the targets are −1 and 1, and binary labels must be 0 and 1")
+    if ((values >= 0) & (values <= 1)).all() and (mean.sigmoid() - values).norm() < (mean - values).norm():
+        raise _ask("the targets lie between 0 and 1, so they could be soft labels or real values")
+    return "regression"
+
+
+def _ask(cause: str) -> ValueError:
+    return ValueError(
+        f'The task cannot be read from the data: {cause}. Pass task="classification", "binary", "multilabel" or '
+        '"regression". If the model predicts a mean and a variance, pass variance=.'
+    )

@@ -1,0 +1,84 @@
+"""Outputs that are each a yes or a no."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..capture.features import Layout
+from ..precision import widest
+from .base import IGNORED, Draws, Targets, Task, kept_rows, log_mix, mix, p_log_p, per_output, split_entropy
+from .softmax import class_fields
+
+
+class Multilabel(Task):
+    name = "multilabel"
+    likelihood = "bernoulli"
+    links = ("sigmoid", "log_sigmoid")
+
+    def read_targets(self, targets: Tensor, layout: Layout, outputs: int, guessed: bool) -> Targets:
+        values = per_output(targets, layout, outputs).double()
+        ignored = (values == IGNORED).all(1)
+        values = values.masked_fill(ignored[:, None], 0)
+        fine = (values == 0) | (values == 1) if guessed else (values >= 0) & (values <= 1)
+        if not fine.all():
+            rule = "0 or 1 unless task= is given" if guessed else "between 0 and 1"
+            raise ValueError(
+                f"{self.name} targets must be {rule}, or all {IGNORED} to ignore a position; "
+                f"got {values[~fine][0].item()}"
+            )
+        return Targets(values, kept_rows(ignored))
+
+    def hessian(self, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return mean.sigmoid() * (-mean).sigmoid(), None
+
+    def losses(self, mean: Tensor, variance: Tensor | None, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(mean, targets, reduction="none")
+
+    def summarise(self, draws: Draws, weights: Tensor) -> dict[str, Tensor]:
+        no, yes, uncertainty = _integrate(draws, weights)
+        return {"probs": yes, "labels": torch.where(yes.isnan(), -1, (yes > no).long())} | uncertainty
+
+    def output(self, draws: Draws, weights: Tensor) -> Tensor:
+        no, yes = log_mix(_log_probs(draws), weights).chunk(2, dim=-1)
+        return yes - no
+
+    def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return _log_probs(draws), torch.cat([1 - targets, targets], dim=-1)
+
+
+class Binary(Multilabel):
+    """One logit, reported as two classes."""
+
+    name = "binary"
+
+    def memberships(self, mean: Tensor) -> Tensor:
+        return torch.cat([-mean, mean], dim=-1).sigmoid()
+
+    def summarise(self, draws: Draws, weights: Tensor) -> dict[str, Tensor]:
+        no, yes, uncertainty = _integrate(draws, weights)
+        return class_fields(torch.cat([no, yes], dim=-1)) | {name: value[:, 0] for name, value in uncertainty.items()}
+
+    def output(self, draws: Draws, weights: Tensor) -> Tensor:
+        return log_mix(_log_probs(draws), weights)
+
+
+def _integrate(draws: Draws, weights: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Return the mixture's (B, C) probabilities of no and of yes, and its uncertainties."""
+    logits = draws.logits()
+    # A softmax over (0, z) is the sigmoid. ONNX Runtime's own sigmoid loses the small probabilities.
+    probs = torch.stack([torch.zeros_like(logits), logits], dim=3).softmax(3)
+    weights = weights / probs.shape[-1]
+    mean = mix(probs.sum(-1, dtype=widest(probs.device)), weights)
+    aleatoric = -mix(p_log_p(probs).sum((3, 4)), weights)
+    no, yes = mean.to(probs.dtype).unbind(-1)
+    return no, yes, split_entropy(-p_log_p(mean).sum(-1), aleatoric, probs.dtype)
+
+
+def _log_probs(draws: Draws) -> Tensor:
+    """Return (N, B, 2C): all the noes, then all the yeses."""
+    logits = draws.logits()
+    return F.logsigmoid(torch.cat([-logits, logits], dim=2)).logsumexp(-1) - math.log(logits.shape[-1])

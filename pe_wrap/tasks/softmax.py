@@ -1,0 +1,79 @@
+"""One class out of C."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..capture.features import Layout
+from ..precision import widest
+from .base import IGNORED, Draws, Targets, Task, kept_rows, log_mix, mix, p_log_p, per_output, split_entropy, squeezed
+
+
+class Classification(Task):
+    name = "classification"
+    likelihood = "classification"
+    links = ("softmax", "log_softmax")
+    coupled = True
+
+    def read_targets(self, targets: Tensor, layout: Layout, outputs: int, guessed: bool) -> Targets:
+        if squeezed(targets.shape) != squeezed(layout.positions):
+            values = per_output(targets, layout, outputs).double()
+            if not is_distribution(values):
+                raise ValueError(
+                    "targets with one value a class must be one-hot or sum to 1. If an example can have several "
+                    'labels, pass task="multilabel"'
+                )
+            return Targets(values / values.sum(1, keepdim=True))
+        raw = targets.reshape(-1)
+        labels = raw.long()
+        ignored = labels == IGNORED
+        wrong = ~ignored & ((labels < 0) | (labels >= outputs) | (labels != raw))
+        if wrong.any():
+            raise ValueError(
+                f"labels must be whole numbers from 0 to {outputs - 1}, or {IGNORED} to ignore a position; "
+                f"got {raw[wrong][0].item()}"
+            )
+        values = torch.zeros(len(labels), outputs).scatter_(1, labels.clamp(min=0)[:, None], 1.0)
+        return Targets(values, kept_rows(ignored))
+
+    def hessian(self, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        probs = mean.softmax(-1)
+        return probs, probs
+
+    def losses(self, mean: Tensor, variance: Tensor | None, targets: Tensor) -> Tensor:
+        return -targets * mean.log_softmax(-1)
+
+    def memberships(self, mean: Tensor) -> Tensor:
+        return mean.softmax(-1)
+
+    def summarise(self, draws: Draws, weights: Tensor) -> dict[str, Tensor]:
+        probs = draws.logits().softmax(2)
+        weights = weights / probs.shape[-1]
+        # Both entropies see the same rounded probabilities and the mean is taken in float64, so that rounding near
+        # p = 1 cancels and a small epistemic term keeps its digits.
+        mean = mix(probs.sum(-1, dtype=widest(probs.device)), weights)
+        aleatoric = -mix(p_log_p(probs).sum((2, 3)), weights)
+        return class_fields(mean.to(probs.dtype)) | split_entropy(-p_log_p(mean).sum(-1), aleatoric, probs.dtype)
+
+    def output(self, draws: Draws, weights: Tensor) -> Tensor:
+        return log_mix(_log_probs(draws), weights)
+
+    def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return _log_probs(draws), targets
+
+
+def class_fields(probs: Tensor) -> dict[str, Tensor]:
+    """Return `probs` (B, C) and their labels. A row of NaN gets −1, which is no class."""
+    return {"probs": probs, "labels": torch.where(probs[:, 0].isnan(), -1, probs.argmax(-1))}
+
+
+def is_distribution(values: Tensor) -> bool:
+    """Tell whether each row of (B, C) is a probability vector."""
+    return bool((values >= 0).all() and ((values.sum(1) - 1).abs() < 1e-2).all())
+
+
+def _log_probs(draws: Draws) -> Tensor:
+    return draws.logits().log_softmax(2).logsumexp(-1) - math.log(draws.offsets.shape[-1])
