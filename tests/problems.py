@@ -1,0 +1,97 @@
+"""Small trained models and data for every task."""
+
+import copy
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pe_wrap import ProbabilisticEnsemble
+
+TASKS = ("classification", "binary", "multilabel", "regression")
+STRUCTURES = ("kron", "full", "diag")
+OUTPUTS = {"classification": 3, "binary": 1, "multilabel": 3, "regression": 2}
+
+
+class Problem(NamedTuple):
+    models: list
+    train: tuple
+    val: tuple
+    test: tuple
+
+    def wrap(self, calibrated=False, **options):
+        return ProbabilisticEnsemble.from_models(self.models, self.train, self.val if calibrated else None, **options)
+
+
+def mlp(outputs=3, hidden=6, inputs=4):
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+def rows(task, count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(count, 4, generator=generator)
+    noisy = x[:, :3] + 0.3 * x[:, 3:] ** 2 + 0.4 * torch.randn(count, 3, generator=generator)
+    targets = {
+        "classification": noisy.argmax(1),
+        "binary": (noisy[:, 0] > 0).long(),
+        "multilabel": (noisy > 0).float(),
+        "regression": noisy[:, :2] * torch.tensor([1.0, 3.0]),
+    }
+    return x, targets[task]
+
+
+def loss(task, outputs, targets):
+    if task == "classification":
+        return F.cross_entropy(outputs, targets)
+    function = F.mse_loss if task == "regression" else F.binary_cross_entropy_with_logits
+    return function(outputs, targets.to(outputs).view_as(outputs))
+
+
+def trained(model, task, x, y, steps=100):
+    optimiser = torch.optim.Adam(model.parameters(), 0.03, weight_decay=1e-3)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        loss(task, model(x), y).backward()
+        optimiser.step()
+    optimiser.zero_grad()
+    return model.eval()
+
+
+@functools.cache
+def _problem(task):
+    train = rows(task, 120, 0)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        models = [trained(mlp(OUTPUTS[task], hidden), task, *train) for hidden in (6, 9, 6)]
+    return Problem(models, train, rows(task, 1000, 1), rows(task, 2000, 2))
+
+
+def problem(task="classification", double=False):
+    """Return fresh copies of three trained members of two widths, with their data."""
+    found = copy.deepcopy(_problem(task))
+    for model in found.models if double else ():
+        model.double()
+    return found
+
+
+class Tailed(nn.Module):
+    """A body, a head, and `tail(head's output, features)`."""
+
+    def __init__(self, tail, outputs=3, bias=True):
+        super().__init__()
+        self.body, self.head, self.tail = nn.Linear(4, 5), nn.Linear(5, outputs, bias=bias), tail
+
+    def features(self, x):
+        return self.body(x).tanh()
+
+    def forward(self, x):
+        features = self.features(x)
+        return self.tail(self.head(features), features)
+
+
+def exact(model, data, **options):
+    """Wrap one model so that it can be compared with the oracle."""
+    defaults = {"structure": "full", "prior_precision": 2.0, "draws_per_member": 4096}
+    return ProbabilisticEnsemble.from_models(model, data, **defaults | options)

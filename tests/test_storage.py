@@ -1,0 +1,153 @@
+"""Saved files: damaged ones, foreign ones, and those of earlier releases."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from pe_wrap import ProbabilisticEnsemble, storage
+
+from .oracle import assert_close
+from .problems import OUTPUTS, Tailed, mlp, problem, rows
+
+load = ProbabilisticEnsemble.load
+FORMATS = Path(__file__).parent / "formats"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    case = problem()
+    case.wrap(calibrated=True).save(tmp_path / "pe.safetensors")
+    return tmp_path / "pe.safetensors", case.models
+
+
+def rewrite(path, change):
+    """Edit a file and give it a valid checksum again."""
+    with safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()["pe_wrap"])
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors, description)
+    text = json.dumps(description)
+    save_file(tensors, path, {"pe_wrap": text, "sha256": storage._checksum(tensors, text)})
+
+
+def test_a_file_cut_short_is_refused(saved):
+    path, models = saved
+    content = path.read_bytes()
+    for length in (0, 4, 100, len(content) // 2, len(content) - 1):
+        path.write_bytes(content[:length])
+        with pytest.raises(ValueError, match="truncated"):
+            load(path, models)
+
+
+def test_a_flipped_byte_is_refused(saved):
+    path, models = saved
+    content = path.read_bytes()
+    for position in range(0, len(content), 29):
+        path.write_bytes(content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :])
+        with pytest.raises(ValueError, match="damaged|newer"):
+            load(path, models)
+
+
+def test_tensors_of_the_wrong_shape_or_missing_are_refused(saved):
+    path, models = saved
+    content = path.read_bytes()
+    for name in load_file(path):
+        for change in (lambda t, _, n=name: t.update({n: t[n][None]}), lambda t, _, n=name: t.pop(n)):
+            path.write_bytes(content)
+            rewrite(path, change)
+            with pytest.raises(ValueError, match=f"damaged.*{name}"):
+                load(path, models)
+
+
+def test_a_newer_format_is_refused(saved):
+    rewrite(saved[0], lambda _, description: description.update(format_version=2))
+    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+        load(*saved)
+
+
+def test_foreign_files_are_refused(tmp_path):
+    path, model = tmp_path / "file", mlp()
+    with pytest.raises(FileNotFoundError):
+        load(path, model)
+    for write in (torch.save, save_file):
+        write(model.state_dict(), path)
+        with pytest.raises(ValueError, match="not (a|saved by) pe_wrap"):
+            load(path, model)
+
+
+def test_other_models_are_refused(saved):
+    path, models = saved
+    with pytest.raises(ValueError, match=r"another order.*\[2, 1, 0\]"):
+        load(path, models[::-1])
+    with pytest.raises(ValueError, match="for 3 models; got 2"):
+        load(path, models[:2])
+    models[1][0].weight.data[4, 3] += 1e-6
+    with pytest.raises(ValueError, match=r"Member 1 .*its weights differ"):
+        load(path, models)
+
+
+def test_a_change_too_small_for_predict_to_notice_is_not_saved(tmp_path):
+    case = problem()
+    pe = case.wrap()
+    case.models[1][0].weight.data[4, 3] += 1e-3
+    with pytest.raises(RuntimeError, match="Member 1 .*has changed"):
+        pe.save(tmp_path / "pe.safetensors")
+
+
+def test_options_and_steps_after_the_head_survive(tmp_path):
+    model = Tailed(lambda z, h: {"logits": (z * torch.tensor([1.0, 2, 3, 4]))[:, [3, 0, 1]].softmax(1)}, outputs=4)
+    data = rows("classification", 50, 0)
+    pe = ProbabilisticEnsemble.from_models(model, data, prior_mean=torch.nn.Linear(5, 4), structure="diag", seed=3)
+    pe.save(tmp_path / "pe")
+    loaded = load(tmp_path / "pe", model)
+    assert torch.equal(loaded(data[0]), pe(data[0]))
+    assert torch.equal(loaded.fit(data)(data[0]), pe(data[0]))
+
+
+def test_loading_and_predicting_need_no_laplace_torch(saved, tmp_path):
+    torch.save(saved[1], tmp_path / "models.pt")
+    code = (
+        "import sys, torch, pe_wrap\n"
+        "models = torch.load(sys.argv[2], weights_only=False)\n"
+        "pe_wrap.ProbabilisticEnsemble.load(sys.argv[1], models).predict(torch.ones(1, 4)).novelty\n"
+        "assert not {'laplace', 'backpack', 'sklearn', 'scipy'} & set(sys.modules)\n"
+    )
+    subprocess.run([sys.executable, "-c", code, saved[0], tmp_path / "models.pt"], check=True)
+
+
+def test_a_process_killed_while_saving_leaves_the_earlier_file(saved, tmp_path):
+    path, models = saved
+    content = path.read_bytes()
+    torch.save(models, tmp_path / "models.pt")
+    code = (
+        "import os, signal, sys, torch, safetensors.torch, pe_wrap\n"
+        "pe = pe_wrap.ProbabilisticEnsemble.load(sys.argv[1], torch.load(sys.argv[2], weights_only=False))\n"
+        "def die(tensors, path, metadata):\n"
+        "    path.write_bytes(b'half a file')\n"
+        "    os.kill(os.getpid(), signal.SIGKILL)\n"
+        "safetensors.torch.save_file = die\n"
+        "pe.save(sys.argv[1])\n"
+    )
+    assert subprocess.run([sys.executable, "-c", code, path, tmp_path / "models.pt"]).returncode == -signal.SIGKILL
+    assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("task", "structure"), [("classification", "kron"), ("regression", "full"), ("binary", "diag")]
+)
+def test_files_of_format_1_still_open(task, structure):
+    recorded = load_file(FORMATS / f"1-{task}-expected.safetensors")
+    models = torch.nn.ModuleList(mlp(OUTPUTS[task], hidden) for hidden in (6, 9))
+    models.load_state_dict({name[7:]: t for name, t in recorded.items() if name.startswith("models.")})
+    pe = load(FORMATS / f"1-{task}.safetensors", models)
+    assert f"structure='{structure}', calibrated" in repr(pe)
+    out = pe.predict(recorded["x"])
+    for name in ("mean" if task == "regression" else "probs", "epistemic", "aleatoric", "novelty", "novelty_score"):
+        assert_close(getattr(out, name), recorded[name], 1e-4)
