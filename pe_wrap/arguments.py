@@ -32,11 +32,11 @@ def model_list(models: Any) -> list[nn.Module]:
     if not found:
         raise ValueError("models is empty. Pass at least one trained nn.Module.")
     for index, model in enumerate(found):
-        check_model(model, index, found[:index])
+        check_model(model, index, found[:index], stacklevel=4)
     return found
 
 
-def check_model(model: Any, index: int, earlier: Iterable[nn.Module]) -> None:
+def check_model(model: Any, index: int, earlier: Iterable[nn.Module], stacklevel: int) -> None:
     """Refuse what is not a model that can be watched, and warn about a repeat."""
     if not isinstance(model, nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
@@ -55,7 +55,7 @@ def check_model(model: Any, index: int, earlier: Iterable[nn.Module]) -> None:
         warnings.warn(
             f"Member {index} is the same object as an earlier member, so it adds no diversity. "
             "Load each checkpoint into a model of its own.",
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
 
 

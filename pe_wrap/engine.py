@@ -28,6 +28,7 @@ from .state import Calibration, Fit, MemberOptions, Options
 from .tasks import TASKS
 
 MIN_HELD_OUT = 20
+NLL_SLACK = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,11 @@ class Engine:
         if self.fit is None:
             raise RuntimeError("This ensemble has no posteriors yet. Call fit(train_data) first.")
         return self.fit
+
+    @property
+    def shares_noise(self) -> bool:
+        """Whether the members share a noise level, which makes each one's posterior depend on the others."""
+        return self.fitted.task == "regression" and self.shared.variance is None
 
     @property
     def reader(self) -> Reader:
@@ -114,11 +120,22 @@ class Engine:
         """Fit all members but the `first` few, which keep their posteriors. Any calibration is dropped."""
         kept = self.fitted.members[:first] if first else ()
         shared = replace(self.shared, task=self.fitted.task) if first else self.shared
-        training = TrainingPass(self.backbones[first:], shared, self.own[first:], self.weights[first:], first)
+        training = TrainingPass(self.backbones[first:], shared, self.own[first:], self.weights[first:], kept)
         with _pass(), eval_mode([module for backbone in self.backbones for module in backbone.model.modules()]):
             fit = training.run(self.reader, data, self.collective)
         fit = replace(fit, members=(*kept, *fit.members), double=fit.double and (not first or self.fitted.double))
         return replace(self.with_fit(fit), sketch=training.sketch)
+
+    def with_member(self, backbone: Backbone, own: MemberOptions, data: Any) -> Engine:
+        """Add a member with an equal share of the weight. Any calibration is dropped."""
+        count = len(self.backbones)
+        weights = torch.cat([self.weights * count, torch.ones(1)]) / (count + 1)
+        grown = replace(self, backbones=(*self.backbones, backbone), own=(*self.own, own), weights=weights)
+        if self.fit is None:
+            return grown.refitted(data)
+        with self.collective.together():
+            self.check_digests()
+        return grown.refitted(data, first=0 if self.shares_noise else count)
 
     def held_out(self, data: Any, name: str, calibrating: bool) -> tuple[Gaussians, HeldOut]:
         """Read held-out data once, for the posteriors that a calibration uses or else for those as fitted."""
@@ -146,6 +163,10 @@ class Engine:
                 "If it is an iterator, it may have been used up."
             )
         return gaussians, sample
+
+    def calibrated_on(self, data: Any, nll_slack: float = NLL_SLACK) -> Engine:
+        """Calibrate on `data`, unless it is None."""
+        return self if data is None else self.calibrated(*self.held_out(data, "val_data", True), nll_slack)
 
     def calibrated(self, gaussians: Gaussians, sample: HeldOut, nll_slack: float) -> Engine:
         """Calibrate on the result of `held_out`."""

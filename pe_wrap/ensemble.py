@@ -13,12 +13,14 @@ from . import arguments, inference, options, storage
 from .capture.backbone import Backbone
 from .capture.features import Features
 from .data.calls import Call, Unpack
-from .engine import Engine
+from .data.indexed import Indexed
+from .engine import NLL_SLACK, Engine
+from .export import export
 from .fitting.collective import Collective
 from .member import Member
 from .predictive.prediction import Prediction
-
-_NLL_SLACK = 0.02
+from .training.row_weights import auel_weights
+from .weighting.refine import refine_weights
 
 
 class ProbabilisticEnsemble(nn.Module):
@@ -103,10 +105,10 @@ class ProbabilisticEnsemble(nn.Module):
 
     def fit(self, train_data: Any, val_data: Any = None) -> Self:
         """Fit every member's posterior in one pass, discard any calibration, and calibrate on `val_data` if given."""
-        self._engine = _calibrated(self._engine.refitted(train_data), val_data, _NLL_SLACK)
+        self._engine = self._engine.refitted(train_data).calibrated_on(val_data)
         return self
 
-    def calibrate(self, val_data: Any, *, nll_slack: float = _NLL_SLACK) -> Self:
+    def calibrate(self, val_data: Any, *, nll_slack: float = NLL_SLACK) -> Self:
         """Choose `spread` and `temperature`, or a regression's noise, and rank novelty, on held-out rows.
 
         It starts from the fitted state, so repeating it changes nothing.
@@ -168,6 +170,52 @@ class ProbabilisticEnsemble(nn.Module):
         """The divisor of the logits: 1 until calibrated."""
         return self._engine.calibration.temperature if self._engine.calibration else 1.0
 
+    def refine_weights(self, data: Any, *, method: str = "em", prior_rows: float | None = None) -> Self:
+        """Choose the mixture weights on held-out rows, in one pass, and recalibrate on them if calibrated.
+
+        Args:
+            data: Labelled rows that the models were not trained on.
+            method: "em" maximises the mixture's likelihood. "bootstrap", "bayesian_bootstrap" and "student_t" apply
+                `agnostic_bayes` to the members' log losses; they concentrate on the best members.
+            prior_rows: For "em", the strength of the Dirichlet prior, in imagined rows for each member. The default
+                is √rows / members, and 0 is the paper's plain form.
+        """
+        self._engine = refine_weights(self._engine, data, method, prior_rows)
+        return self
+
+    def auel_weights(self, data: Any, *, a: float = 0.05) -> Tensor:
+        """Return a weight for each row, for training the next member where these members are unsure.
+
+        The weights are the epistemic uncertainty to the power `a`, scaled to mean 1, in the dataset's index order.
+        As in the paper, members count equally and calibration is not used. `data` is an indexable Dataset, a
+        DataLoader over one, or an `(X, y)` pair.
+        """
+        indexed = Indexed.of(data, self._engine.shared.batch_size, "data")
+        return auel_weights(self._engine, indexed, options.number("a", a, 0))
+
+    def add(
+        self,
+        model: nn.Module,
+        train_data: Any,
+        val_data: Any = None,
+        *,
+        head: str | None = None,
+        prior_precision: float | None = None,
+        prior_mean: Any = None,
+    ) -> Self:
+        """Add a trained model with the weight 1/(N+1). A calibrated ensemble needs `val_data`.
+
+        The keywords are those of `from_models`, for the newcomer.
+        """
+        engine = self._engine
+        arguments.check_model(model, len(engine.backbones), [backbone.given for backbone in engine.backbones], 3)
+        if engine.calibration is not None and val_data is None:
+            raise ValueError("A new member changes the calibration. Pass val_data, so that it can be done again.")
+        (own,) = arguments.member_options(head, prior_precision, prior_mean, 1)
+        grown = engine.with_member(Backbone(model, len(engine.backbones), engine.shared.variance), own, train_data)
+        self._engine = grown.calibrated_on(val_data, engine.calibration.nll_slack if engine.calibration else NLL_SLACK)
+        return self
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted state, without the models, to a safetensors file."""
         storage.save(self._engine, path)
@@ -178,6 +226,18 @@ class ProbabilisticEnsemble(nn.Module):
     ) -> Self:
         """Read a file that `save` wrote. `models` must have the same weights, in the same order."""
         return cls(storage.load(path, cls.from_models(models, unpack=unpack)._engine))
+
+    def export(self, path: str | os.PathLike[str], example: Any) -> None:
+        """Write models, posteriors and calibration as one graph that runs without pe_wrap.
+
+        Its outputs are named as `Prediction`'s fields, and its batch size is dynamic. The file is written only if it
+        reproduces `predict` on the example.
+
+        Args:
+            path: Ends in ".onnx" (this needs the `onnx` extra) or ".pt2".
+            example: One batch of inputs: a tensor, a tuple of arguments or a mapping of keywords.
+        """
+        export(self._engine, path, example)
 
     def extra_repr(self) -> str:
         engine = self._engine
@@ -213,5 +273,8 @@ class ProbabilisticEnsemble(nn.Module):
             missing_keys.append(prefix + "description")
 
 
-def _calibrated(engine: Engine, val_data: Any, nll_slack: float) -> Engine:
-    return engine if val_data is None else engine.calibrated(*engine.held_out(val_data, "val_data", True), nll_slack)
+def engine_of(pe: ProbabilisticEnsemble) -> Engine:
+    """Return the state of an ensemble that a user passed to one of the package's functions."""
+    if not isinstance(pe, ProbabilisticEnsemble):
+        raise TypeError(f"Expected a ProbabilisticEnsemble; got {type(pe).__name__}. Wrap models with from_models.")
+    return pe._engine

@@ -34,7 +34,7 @@ class Backbone:
         self.label = f"Member {index} ({type(self.model).__name__})"
         self.signature = Signature.of(self.model)
         owners = [module for module in self.model.modules() if module._parameters]
-        self._wants_indices = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in owners)
+        self.wants_indices = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in owners)
         floats = (
             name for name, t in (*self.model.named_parameters(), *self.model.named_buffers()) if t.is_floating_point()
         )
@@ -54,7 +54,7 @@ class Backbone:
         run = self.model if self.model._compiled_call_impl is None else self.model._call_impl
         errors = []
         for reading in self.signature.readings(call):
-            args, kwargs = convert(reading, self.first_weight, self._wants_indices)
+            args, kwargs = convert(reading, self.first_weight, self.wants_indices)
             try:
                 with watcher() as watching:
                     return run(*args, **kwargs), watching

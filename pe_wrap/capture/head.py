@@ -35,6 +35,11 @@ class Head:
     shifted: bool = False
     """Whether something was added to it."""
 
+    @property
+    def position_axes(self) -> int:
+        """The number of the output's axes other than that of the classes."""
+        return self.ndim - (self.axis is not None)
+
     def width(self, model: nn.Module) -> int:
         """Return D, the length of φ."""
         return named_tensor(model, self.layer.weight)[0].numel() + (self.layer.bias is not None)

@@ -70,7 +70,7 @@ class Signature:
                 raise ValueError(f"unpack must return (inputs, targets); it returned {type(pair).__name__}.")
             return Call((pair[0],), {}), pair[1]
         if isinstance(batch, Mapping):
-            return Call((batch,), {}), _targets_in(batch)
+            return Call((batch,), {}), targets_in(batch)
         if not isinstance(batch, tuple | list):
             return Call((batch,), {}), None
         if not batch:
@@ -78,16 +78,16 @@ class Signature:
         inputs = self._count_inputs(batch)
         targets = batch[inputs] if inputs < len(batch) else None
         if isinstance(targets, Mapping):
-            targets = next(iter(targets.values())) if len(targets) == 1 else _targets_in(targets)
+            targets = next(iter(targets.values())) if len(targets) == 1 else targets_in(targets)
         return Call(tuple(batch[:inputs]), {}), targets
 
     def readings(self, call: Call) -> list[Call]:
         """List the ways to hand `call` to the model, the likeliest first."""
         if call.kwargs or len(call.args) != 1:
-            return [Call(call.args, self._without_targets(call.kwargs))]
+            return [Call(call.args, self.without_targets(call.kwargs))]
         (only,) = call.args
         if isinstance(only, Mapping):
-            return self._mapping_readings(self._without_targets(only))
+            return self._mapping_readings(self.without_targets(only))
         if isinstance(only, tuple | list) and len(only) >= len(self.required):
             spread = Call(tuple(only), {})
             if self.any_positional or len(only) <= len(self.required) + len(self.optional):
@@ -111,7 +111,7 @@ class Signature:
             f"which items are inputs and which the targets. {UNPACK_REMEDY}"
         )
 
-    def _without_targets(self, mapping: Mapping[str, Any]) -> dict[str, Any]:
+    def without_targets(self, mapping: Mapping[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in mapping.items() if k not in TARGET_KEYS or k in self.required}
 
     def _mapping_readings(self, inputs: dict[str, Any]) -> list[Call]:
@@ -162,7 +162,7 @@ def target_tensor(targets: Any) -> Tensor | None:
     return to_tensor(targets).detach().cpu()
 
 
-def _targets_in(mapping: Mapping[str, Any]) -> Any:
+def targets_in(mapping: Mapping[str, Any]) -> Any:
     return next((mapping[key] for key in TARGET_KEYS if key in mapping), None)
 
 

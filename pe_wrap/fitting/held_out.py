@@ -47,11 +47,8 @@ class Reservoir:
 
     def add(self, features: Sequence[HeadFeatures], targets: Targets, where: str) -> None:
         """Offer a batch's rows."""
-        rows = torch.arange(len(targets.values)) if targets.kept is None else targets.kept
-        for backbone, found in zip(self._backbones, features, strict=True):
-            # NaN or infinity in the features reaches the outputs too.
-            values = (found.mean, *([] if found.variance is None else [found.variance.log()]))
-            self._check.add(backbone, where, *((v if targets.kept is None else v[rows]).float() for v in values))
+        rows = targets.indices()
+        self._check.add_outputs(self._backbones, features, rows, where)
         keys = torch.rand(len(rows), generator=self._generator, dtype=torch.float64)
         entering = (keys < self._threshold).nonzero()[:, 0]
         if len(entering) > self._capacity:

@@ -15,6 +15,7 @@ from ..data.calls import Call, Signature, Unpack, target_tensor
 from ..data.sources import batches
 from ..progress import with_progress
 from ..tasks import Targets, Task
+from ..tasks.base import IGNORED
 
 
 class Batch(NamedTuple):
@@ -36,6 +37,17 @@ class Batch(NamedTuple):
             return task.read_targets(raw, features.layout, features.mean.shape[1], guessed)
         except ValueError as error:
             raise ValueError(f"In {self.where}, {error}.") from None
+
+    def kept_positions(self, task: Task, features: HeadFeatures) -> Tensor:
+        """Return the indices of the rows not marked as ignored, where targets are optional and may be foreign."""
+        rows = torch.arange(len(features.mean))
+        try:
+            return rows if task.name == "regression" else self.read_targets(task, features).indices()
+        except (ValueError, TypeError):
+            # Labels of other classes, or none at all. Padding is still marked as it is anywhere.
+            labels = self.targets
+            marked = isinstance(labels, Tensor) and labels.numel() == len(rows)
+            return rows[labels.cpu().flatten().long() != IGNORED] if marked else rows
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,14 @@ class FiniteCheck:
         self._pending.append((torch.stack(sums).sum(), backbone.label, where))
         if sums[0].is_cpu or len(self._pending) >= 1024:
             self.flush()
+
+    def add_outputs(
+        self, backbones: Sequence[Backbone], features: Sequence[HeadFeatures], rows: Tensor, where: str
+    ) -> None:
+        """Check some rows of each member's outputs, which NaN or infinity in its features would reach."""
+        for backbone, found in zip(backbones, features, strict=True):
+            values = (found.mean, *([] if found.variance is None else [found.variance.log()]))
+            self.add(backbone, where, *((v if len(rows) == len(v) else v[rows]).float() for v in values))
 
     def flush(self) -> None:
         """Raise an error for the first batch that was not finite."""

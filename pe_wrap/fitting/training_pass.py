@@ -16,7 +16,7 @@ from ..capture.probe import find_head
 from ..data.calls import target_tensor
 from ..posterior.base import Sums
 from ..precision import with_float64
-from ..state import Fit, MemberOptions, Options
+from ..state import Fit, FittedMember, MemberOptions, Options
 from ..tasks import TASKS
 from ..tasks.inference import infer_task
 from .accumulator import Accumulator, check_size
@@ -35,7 +35,7 @@ class _Plan(NamedTuple):
 
 
 class TrainingPass:
-    """Fits members on data that is read once. `first` is the number of members that come before these."""
+    """Fits members on data that is read once. These members follow `earlier` ones, whose outputs they must match."""
 
     def __init__(
         self,
@@ -43,10 +43,10 @@ class TrainingPass:
         shared: Options,
         own: Sequence[MemberOptions],
         weights: Tensor,
-        first: int = 0,
+        earlier: Sequence[FittedMember] = (),
     ) -> None:
         self._backbones, self._shared, self._own = list(backbones), shared, own
-        self._weights, self._first = weights, first
+        self._weights, self._earlier = weights, earlier
         self._plan: _Plan | None = None
         self._members: list[Accumulator] = []
         self._noise: Sums = {}
@@ -68,7 +68,7 @@ class TrainingPass:
         collective.add_up(t for sums in (self._noise, *(m.sums for m in self._members)) for t in sums.values())
         with collective.together():
             noise = shared_noise(self._noise, rows) if self._noise else torch.ones(plan.heads[0].outputs).double()
-            seeds = range(self._shared.seed + self._first, 2**63)
+            seeds = range(self._shared.seed + len(self._earlier), 2**63)
             members = tuple(
                 member.finish(rows, noise, seed) for member, seed in zip(self._members, seeds, strict=False)
             )
@@ -105,6 +105,14 @@ class TrainingPass:
         link = next((head.link for head in heads if head.link), None)
         name = self._shared.task or infer_task(features[0], link, target_tensor(batch.targets))
         outputs, label = heads[0].outputs, self._backbones[0].label
+        if self._earlier and (outputs, heads[0].position_axes) != (
+            self._earlier[0].head.outputs,
+            self._earlier[0].head.position_axes,
+        ):
+            raise ValueError(
+                f"{label} gives outputs of shape {features[0].layout.shape(outputs)}, unlike the members so far, which "
+                f"have {self._earlier[0].head.outputs} outputs. All members must predict the same outputs."
+            )
         if name == "binary" and outputs == 2 and link in (None, *TASKS["classification"].links):
             name = "classification"
         elif name == "classification" and outputs == 1 and link not in TASKS[name].links:

@@ -47,7 +47,7 @@ def calibrate(
     else:
         spread, temperature = _Search(gaussians, sampler, moments, targets, weights).run(nll_slack)
     epistemic, level = [], noise.to(like.dtype).to(like.device)
-    for rows in chunks(len(targets), _chunk_rows(gaussians, 2 * points.shape[-1])):
+    for rows in chunks(len(targets), gaussians.rows_for(2 * points.shape[-1])):
         part = moments.select(rows)
         draws = Draws(
             part.mean / temperature, sampler(part.roots * (spread / temperature)), noise_of(task, part, level)
@@ -55,10 +55,6 @@ def calibrate(
         epistemic.append(task.log_epistemic(task.summarise(draws, weights)["epistemic"]))
     novelty = Novelty.fit(torch.cat(epistemic), mix(moments.distance, weights))
     return Calibration(prior_factor(task.name), spread, temperature, noise, novelty, nll_slack)
-
-
-def _chunk_rows(gaussians: Gaussians, draws: int) -> int:
-    return max(4, gaussians.entries // (len(gaussians.fit.members) * len(gaussians.fit.noise) * draws))
 
 
 class _Search:
@@ -81,7 +77,7 @@ class _Search:
         self._plain = (Draws(moments.mean, torch.zeros_like(moments.mean)[..., None]), targets)
         self._parts = [
             (Draws(moments.mean[:, rows], sampler(moments.roots[:, rows])), targets[rows])
-            for rows in chunks(self._rows, _chunk_rows(gaussians, draws))
+            for rows in chunks(self._rows, gaussians.rows_for(draws))
         ]
 
     def run(self, nll_slack: float) -> tuple[float, float]:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..capture.features import ALL, HeadFeatures, Rows, chunks, moved, take
+from ..pile import joined
 from ..posterior.base import Posterior, Sampler, with_negatives
 from ..precision import widest
 from ..state import Calibration, Fit
@@ -52,8 +53,8 @@ class Gaussians:
         self._covariances = posteriors[0].curvature.covariances(posteriors, self.task.coupled, self.like)
         self._width = max(member.width for member in fit.members)
         self.root_size = self._covariances.roots(self.like.new_zeros(len(posteriors), 1, self._width))[0].numel()
-        self.entries = CHUNK_ENTRIES * (1 if device.type == "cpu" else 64)
-        self.chunk_rows = max(64, 4 * self.entries // (len(posteriors) * self._covariances.cost))
+        self._entries = CHUNK_ENTRIES * (1 if device.type == "cpu" else 64)
+        self.chunk_rows = max(64, 4 * self._entries // (len(posteriors) * self._covariances.cost))
 
     @cached_property
     def distances(self) -> Distances:
@@ -69,6 +70,10 @@ class Gaussians:
         given = [moved(take(m.variance, rows), dtype, device) for m in features if m.variance is not None]
         distance = self.distances(phi, self.task.memberships(mean)) if with_distance else mean[:0, :, 0]
         return Moments(mean, self._covariances.roots(phi), torch.stack(given) if given else mean[..., :0], distance)
+
+    def rows_for(self, draws: int) -> int:
+        """Return how many rows' moments, and their deviations at this many points, fit in a chunk."""
+        return min(self.chunk_rows, max(4, self._entries // (len(self.fit.members) * len(self.fit.noise) * draws)))
 
     def sampler(self, points: Tensor) -> Sampler:
         """Return the map from roots to deviations at `points`, which stacks one `standard_points` a member."""
@@ -94,7 +99,7 @@ class Mixture:
             points * (calibration.spread if calibration else 1.0) / self._temperature
         )
         self._novelty = calibration and NoveltyScorer(calibration.novelty, like)
-        self._chunk_rows = max(4, self.gaussians.entries // (len(points) * len(self.noise) * 2 * points.shape[-1]))
+        self.chunk_rows = self.gaussians.rows_for(2 * points.shape[-1])
         if calibration:
             self.gaussians.distances  # noqa: B018  Built now, so that a traced graph finds it ready.
 
@@ -103,26 +108,24 @@ class Mixture:
         mean = moments.mean if self._temperature == 1 else moments.mean / self._temperature
         return Draws(mean, self._sampler(moments.roots), noise_of(self.task, moments, self.noise))
 
+    def summarise(self, moments: Moments, draws: Draws) -> dict[str, Tensor]:
+        """Return the fields of a `Prediction` for rows with these moments and their `draws`."""
+        fields = self.task.summarise(draws, self.weights)
+        if self._novelty is None:
+            return fields
+        return fields | self._novelty(self.task.log_epistemic(fields["epistemic"]), mix(moments.distance, self.weights))
+
     def fields(self, features: Sequence[HeadFeatures], whole: bool = False) -> dict[str, Tensor]:
         """Return the fields of a batch's `Prediction`, one row a position. A traced graph takes the batch `whole`."""
-
-        def summarise(moments: Moments) -> dict[str, Tensor]:
-            fields = self.task.summarise(self.draws(moments), self.weights)
-            if self._novelty is None:
-                return fields
-            return fields | self._novelty(
-                self.task.log_epistemic(fields["epistemic"]), mix(moments.distance, self.weights)
-            )
-
-        return self._joined(summarise, features, self._novelty is not None, whole)
+        return self._joined(lambda m: self.summarise(m, self.draws(m)), features, self._novelty is not None, whole)
 
     def output(self, features: Sequence[HeadFeatures], whole: bool = False) -> Tensor:
         """Return a batch's rows of `forward`."""
         return self._joined(lambda m: {"": self.task.output(self.draws(m), self.weights)}, features, False, whole)[""]
 
-    def split(self, moments: Moments) -> Iterator[Moments]:
+    def _split(self, moments: Moments) -> Iterator[Moments]:
         """Split into parts whose draws fit in a chunk."""
-        return (moments.select(rows) for rows in chunks(moments.mean.shape[1], self._chunk_rows))
+        return (moments.select(rows) for rows in chunks(moments.mean.shape[1], self.chunk_rows))
 
     def _joined(
         self,
@@ -132,14 +135,13 @@ class Mixture:
         whole: bool,
     ) -> dict[str, Tensor]:
         rows = features[0].mean.shape[0]
-        if whole or rows <= min(self._chunk_rows, self.gaussians.chunk_rows):
+        if whole or rows <= self.chunk_rows:
             return function(self.gaussians.moments(features, ALL, with_distance))
-        parts = [
+        return joined(
             function(moments)
             for some in chunks(rows, self.gaussians.chunk_rows)
-            for moments in self.split(self.gaussians.moments(features, some, with_distance))
-        ]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            for moments in self._split(self.gaussians.moments(features, some, with_distance))
+        )
 
 
 def noise_of(task: Task, moments: Moments, noise: Tensor) -> Tensor | None:

@@ -26,7 +26,8 @@ def standard_points(task: Task, outputs: int, draws: int, seed: int) -> Tensor:
     if not task.coupled:
         points = torch.special.ndtri(0.5 + (torch.arange(half, dtype=torch.float64)[None] + 0.5) / (2 * half))
     else:
-        if outputs <= 256:
+        # Sobol points beat random ones only when they far outnumber the dimensions. With few, they are biased.
+        if half >= 50 * outputs:
             uniform = torch.quasirandom.SobolEngine(outputs, scramble=True, seed=seed).draw(half, dtype=torch.float64)
             points = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T
         else:

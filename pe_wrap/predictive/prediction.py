@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .. import options
-from ..capture.features import Layout
 from ..precision import with_float64
-from ..tasks.base import IGNORED
 from ..tasks.gaussian import mixture_quantile
 
 
@@ -108,22 +105,3 @@ class Prediction:
             )
         instead = "mean" if self._task == "regression" else "probs"
         raise AttributeError(f"A {self._task} prediction has no {name}. Read {instead}.")
-
-
-def arrange(fields: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
-    """Give fields with one row a position the shape of the model's output."""
-    return {name: layout.restore(value) for name, value in fields.items()}
-
-
-def concatenate(batches: Sequence[Tensor]) -> Tensor:
-    """Join batches. Where their sequences or images differ in size, pad with NaN, or with −100 for labels."""
-    if len(batches) == 1:
-        return batches[0]
-    shape = [max(sizes) for sizes in zip(*(batch.shape[1:] for batch in batches), strict=True)]
-    padding = math.nan if batches[0].is_floating_point() else IGNORED
-    joined = batches[0].new_full((sum(map(len, batches)), *shape), padding)
-    start = 0
-    for batch in batches:
-        joined[(slice(start, start + len(batch)), *map(slice, batch.shape[1:]))] = batch
-        start += len(batch)
-    return joined

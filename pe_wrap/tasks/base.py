@@ -22,6 +22,10 @@ class Targets(NamedTuple):
     kept: Tensor | None = None
     """The indices of the rows that count, unless all do."""
 
+    def indices(self) -> Tensor:
+        """Return the indices of the rows that count."""
+        return torch.arange(len(self.values)) if self.kept is None else self.kept
+
 
 class Draws(NamedTuple):
     """Each member's outputs under its posterior."""

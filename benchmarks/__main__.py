@@ -1,0 +1,34 @@
+"""Rerun the benchmarks and print their tables as Markdown."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+from .datasets import Store
+
+NAMES = ("speed", "scale", "quality", "tables", "paper")
+
+
+def main() -> None:
+    cache = Path.home() / ".cache" / "pe_wrap"
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; all of them by default")
+    parser.add_argument("--data", type=Path, help="a folder with the data sets; what is not there is downloaded")
+    parser.add_argument("--cache", type=Path, default=cache, help="where downloads and trained models are kept")
+    parser.add_argument("--figures", type=Path, default=Path("docs/images"), help="where plots are written")
+    parser.add_argument("--paper-settings", action="store_true", help="the paper's networks and training: for a GPU")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
+    store = Store(arguments.data or arguments.cache, arguments.cache)
+    for name in arguments.names or NAMES:
+        module = importlib.import_module(f".{name}", __package__)
+        if name == "paper":
+            arguments.figures.mkdir(parents=True, exist_ok=True)
+            module.run(store, arguments.figures, arguments.paper_settings)
+        else:
+            module.run(store)
+
+
+if __name__ == "__main__":
+    main()

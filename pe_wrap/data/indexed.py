@@ -1,0 +1,161 @@
+"""Data whose rows have a stable index, so that a weight can belong to a row."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from .. import options
+from .calls import TARGET_KEYS, Signature, Unpack, targets_in
+from .nested import map_leaves, to_tensor
+from .sources import count_rows, is_columns, is_dataset
+
+
+def with_weights(dataset: Any, weights: Any) -> Dataset[tuple[Any, Any, Tensor]]:
+    """Attach a weight to each row, so that it stays with the row under shuffling, subsets and augmentation.
+
+    Args:
+        dataset: An indexable Dataset, or an `(X, y)` pair. An item is a sequence that ends in its target, or a
+            mapping with a key such as "labels".
+        weights: One for each row, as `ProbabilisticEnsemble.auel_weights` returns them.
+
+    Returns:
+        A Dataset of `(inputs, target, weight)`. Several inputs come as a tuple or a dict.
+    """
+    if isinstance(dataset, DataLoader):
+        raise TypeError("with_weights takes the loader's dataset. Build a new DataLoader over its result.")
+    return _Weighted(_indexable(dataset, "dataset"), weights, _split_item)
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """A dataset, with the way that the user's loader batches it."""
+
+    dataset: Any
+    batch_size: int
+    original: DataLoader[Any] | None
+
+    @classmethod
+    def of(cls, data: Any, batch_size: int, name: str) -> Indexed:
+        """Find the dataset in `data`, or refuse data that has no stable order."""
+        if not isinstance(data, DataLoader):
+            return cls(_indexable(data, name), batch_size, None)
+        dataset = _indexable(data.dataset, name, in_loader=True)
+        if data.batch_sampler is None:
+            raise ValueError(f"Weights belong to rows, but {name} has batch_size=None. Let the loader do the batching.")
+        return cls(dataset, data.batch_size or batch_size, data)
+
+    def in_order(self) -> DataLoader[Any]:
+        """Return a loader over every row of the dataset, by index."""
+        return DataLoader(self.dataset, self.batch_size, collate_fn=self._collate, **self._workers)
+
+    def as_given(self) -> DataLoader[Any]:
+        """Return a loader over the rows that the user's sampler picks."""
+        if self.original is None:
+            return self.in_order()
+        return DataLoader(self.dataset, collate_fn=self._collate, **self._sampling, **self._workers)
+
+    def for_training(self, weights: Tensor, signature: Signature, unpack: Unpack | None) -> DataLoader[Any]:
+        """Return a loader of `(inputs, targets, weights)`, with the user's sampler or else shuffled."""
+        collate = _WeightedCollate(self._collate, signature, unpack)
+        return DataLoader(
+            _Weighted(self.dataset, weights, _whole_item), collate_fn=collate, **self._sampling, **self._workers
+        )
+
+    @property
+    def _collate(self) -> Callable[[list[Any]], Any]:
+        return default_collate if self.original is None else self.original.collate_fn
+
+    @property
+    def _workers(self) -> dict[str, Any]:
+        names = (
+            () if self.original is None else ("num_workers", "worker_init_fn", "pin_memory", "multiprocessing_context")
+        )
+        return {name: getattr(self.original, name) for name in names}
+
+    @property
+    def _sampling(self) -> dict[str, Any]:
+        if self.original is None:
+            # BatchNorm cannot train on a last batch of one row.
+            alone = len(self.dataset) > self.batch_size > 1 and len(self.dataset) % self.batch_size == 1
+            return {"batch_size": self.batch_size, "shuffle": True, "drop_last": alone}
+        batches: Any = copy.copy(self.original.batch_sampler)
+        if getattr(getattr(batches, "sampler", None), "generator", None) is not None:
+            # A generator of its own would carry state from member to member, and a resumed run would differ.
+            batches.sampler = copy.copy(batches.sampler)
+            batches.sampler.generator = None
+        return {"batch_sampler": batches}
+
+
+class _Columns(Dataset[Any]):
+    def __init__(self, columns: Any, name: str) -> None:
+        self._rows = count_rows(columns, name)
+        self._columns = map_leaves(to_tensor, columns)
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, index: int) -> Any:
+        return map_leaves(lambda column: column[index], self._columns)
+
+
+class _Weighted(Dataset[Any]):
+    def __init__(self, dataset: Any, weights: Any, arrange: Callable[[Any], tuple[Any, ...]]) -> None:
+        self._dataset, self._arrange, self._weights = dataset, arrange, options.numbers("weights", weights).float()
+        if self._weights.shape != (len(dataset),):
+            raise ValueError(
+                f"weights needs one entry for each of the {len(dataset)} rows; got {tuple(self._weights.shape)}."
+            )
+        if not (self._weights.isfinite() & (self._weights >= 0)).all():
+            raise ValueError("weights must be finite and not negative.")
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return *self._arrange(self._dataset[index]), self._weights[index]
+
+
+@dataclass(frozen=True)
+class _WeightedCollate:
+    collate: Callable[[list[Any]], Any]
+    signature: Signature
+    unpack: Unpack | None
+
+    def __call__(self, pairs: list[tuple[Any, Tensor]]) -> tuple[Any, Any, Tensor]:
+        call, targets = self.signature.split(self.collate([item for item, _ in pairs]), self.unpack)
+        inputs = call.args[0] if len(call.args) == 1 else call.args
+        inputs = self.signature.without_targets(inputs) if isinstance(inputs, Mapping) else inputs
+        return inputs, targets, torch.stack([weight for _, weight in pairs])
+
+
+def _indexable(data: Any, name: str, in_loader: bool = False) -> Any:
+    if not in_loader and is_columns(data):
+        return _Columns(data, name)
+    if isinstance(data, IterableDataset) or not isinstance(data, Sized) or not (in_loader or is_dataset(data)):
+        raise ValueError(
+            f"Weights belong to rows, so {name} needs a stable order: an indexable Dataset, a DataLoader over one, or "
+            f"an (X, y) pair; got {type(data).__name__}."
+        )
+    return data
+
+
+def _whole_item(item: Any) -> tuple[Any, ...]:
+    return (item,)
+
+
+def _split_item(item: Any) -> tuple[Any, ...]:
+    if isinstance(item, Mapping) and (target := targets_in(item)) is not None:
+        return {key: value for key, value in item.items() if key not in TARGET_KEYS}, target
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise ValueError(
+            f"An item must be a sequence that ends in its target, or a mapping with one of the keys {TARGET_KEYS}; "
+            f"got {type(item).__name__}."
+        )
+    return item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]

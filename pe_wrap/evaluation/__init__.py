@@ -1,0 +1,1 @@
+"""Measures an ensemble beside the plain ensemble and the single members."""

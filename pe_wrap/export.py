@@ -1,0 +1,191 @@
+"""Backbones, posteriors, mixture and calibration as one graph, in a .pt2 or an ONNX file."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import inference
+from .data.calls import Call, convert
+from .data.nested import common_length, map_leaves, take_rows, tensors
+from .engine import Engine
+from .files import replacing
+
+_ONNX_BYTES = 2**31 - 2**27
+"""ONNX would move larger weights to a second file, and two files cannot be replaced at once."""
+
+
+def export(engine: Engine, path: str | os.PathLike[str], example: Any) -> None:
+    """Write the graph, and keep it only if it reproduces `predict` at two batch sizes."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".onnx", ".pt2"):
+        raise ValueError(f"The file's suffix chooses the format, and must be .onnx or .pt2; got {str(path)!r}.")
+    if suffix == ".onnx":
+        _check_onnx(engine)
+    with engine.reading(), _quietly(), replacing(path) as temporary:
+        given = _example_call(engine, example)
+        rows = common_length(given)
+        if not rows:
+            raise ValueError("example must be one batch of inputs, with at least one row and no targets.")
+        # Tracing would take a batch of one for a fixed size. The other size shows that the graph is not fixed.
+        traced, other = (take_rows(given, torch.arange(size) % rows) for size in (max(rows, 2), 3 if rows < 3 else 1))
+        rowwise = [found.rowwise for found in engine.features(_as_batch(traced))]
+        try:
+            _write(_Graph(engine, rowwise), traced, temporary)
+        except Exception as error:
+            raise _blame(engine, rowwise, traced, temporary, error) from error
+        for call in (traced, other):
+            _check(engine, call, temporary)
+
+
+class _Graph(nn.Module):
+    """The whole ensemble or, to find out which member cannot be exported, the features of `only` that one."""
+
+    def __init__(self, engine: Engine, rowwise: Sequence[bool], only: int | None = None) -> None:
+        super().__init__()
+        members = list(zip(engine.backbones, engine.fitted.members, rowwise, strict=True))
+        self._members = members if only is None else members[only : only + 1]
+        self._mixture = engine.mixture if only is None else None
+        self.models = nn.ModuleList(backbone.model for backbone, _, _ in self._members)
+        self.training = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        call = _as_batch(Call(args, kwargs))
+        features = [backbone.features(call, member.head, rowwise) for backbone, member, rowwise in self._members]
+        if self._mixture is None:
+            return {"mean": features[0].mean, "features": features[0].source}
+        fields = self._mixture.fields(features, whole=True)
+        return {name: features[0].layout.restore(value) for name, value in fields.items() if not name.startswith("_")}
+
+
+def _example_call(engine: Engine, example: Any) -> Call:
+    first = engine.backbones[0]
+    if isinstance(example, Mapping):
+        call = Call((), first.signature.without_targets(example))
+    else:
+        call = Call(example if isinstance(example, tuple) else (example,), {})
+    return convert(call, first.first_weight, first.wants_indices)
+
+
+def _as_batch(call: Call) -> Call:
+    """Hand keywords on as one mapping, from which each member takes what it accepts."""
+    return Call((call.kwargs,), {}) if call.kwargs else call
+
+
+def _write(graph: _Graph, call: Call, path: Path) -> None:
+    try:
+        program = _trace(graph, call, free=True)
+    except Exception:
+        program = _trace(graph, call, free=False)
+    if path.suffix.lower() == ".pt2":
+        program.example_inputs = None  # The user's rows do not belong in the file.
+        torch.export.save(program, path)
+        return
+    inputs = list(call.kwargs) or (
+        ["input"] if len(tensors(call)) == 1 else [f"input_{i}" for i in range(len(tensors(call)))]
+    )
+    outputs = list(program.call_spec.out_spec.context)
+    converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    assert converted is not None
+    # The exporter names inner values after their operations, and one may be called "mean" as an output is.
+    for value in (value for node in converted.model.graph for value in node.outputs):
+        if value.name in (*inputs, *outputs) and not value.is_graph_output():
+            value.name = f"inner_{value.name}"
+    converted.save(path, external_data=False)
+
+
+def _trace(graph: _Graph, call: Call, free: bool) -> torch.export.ExportedProgram:
+    """Trace with a dynamic batch axis and, if `free`, every other axis as dynamic as the models allow."""
+    # Tensors that are the same object would become one input.
+    call, shapes = (
+        map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, call),
+        torch.export.ShapesCollection(),
+    )
+    for tensor in tensors(call):
+        if tensor.ndim:
+            others = range(1, tensor.ndim) if free else ()
+            shapes[tensor] = {0: torch.export.Dim.DYNAMIC} | dict.fromkeys(others, torch.export.Dim.AUTO)
+    dynamic = shapes.dynamic_shapes(graph, call.args, call.kwargs)
+    return torch.export.export(graph, call.args, call.kwargs, dynamic_shapes=dynamic, strict=False)
+
+
+def _blame(engine: Engine, rowwise: Sequence[bool], call: Call, path: Path, error: Exception) -> Exception:
+    if isinstance(error, OSError):
+        return error
+    culprit = "The ensemble"
+    for index, backbone in enumerate(engine.backbones):
+        try:
+            _write(_Graph(engine, rowwise, only=index), call, path)
+        except Exception as own:
+            culprit, error = backbone.label, own
+            break
+    return ValueError(
+        f"{culprit} cannot be exported to {path.suffix}: {type(error).__name__}: {str(error).strip()[:300]}\n"
+        "Each model must pass torch.export.export with a dynamic batch size, so it cannot branch on values."
+    )
+
+
+def _check(engine: Engine, call: Call, path: Path) -> None:
+    expected = inference.predict(engine, _as_batch(call))
+    try:
+        found = _run(path, call)
+    except Exception as error:
+        raise ValueError(f"The exported graph does not run on the example, so no file was written: {error}") from error
+    coarsest = max(torch.finfo(backbone.first_weight.dtype).eps for backbone in engine.backbones)
+    for name, value in found.items():
+        wanted = getattr(expected, name).cpu()
+        if name == "labels":  # A tie may fall either way, and the probabilities are compared.
+            continue
+        scale = 1.0 if name == "novelty" else max(float(wanted.abs().max()), 0 if expected._task == "regression" else 1)
+        if value.shape != wanted.shape or not (value.cpu() - wanted).abs().max() <= max(1e-3, 16 * coarsest) * scale:
+            raise ValueError(
+                f"The exported graph's {name} differs from predict's on the example, so no file was written. Check "
+                "that the example is finite, and that the models keep no state and do the same at every batch size."
+            )
+
+
+def _run(path: Path, call: Call) -> dict[str, Tensor]:
+    if path.suffix.lower() == ".pt2":
+        return torch.export.load(path).module()(*call.args, **call.kwargs)
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    feed = {node.name: tensor.cpu().numpy() for node, tensor in zip(session.get_inputs(), tensors(call), strict=True)}
+    return {
+        node.name: torch.from_numpy(v) for node, v in zip(session.get_outputs(), session.run(None, feed), strict=True)
+    }
+
+
+def _check_onnx(engine: Engine) -> None:
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(name) is None]:
+        raise ImportError(f'Exporting to ONNX needs {", ".join(missing)}. Install the extra: pip install ".[onnx]"')
+    size = sum(
+        t.nbytes for backbone in engine.backbones for t in (*backbone.model.parameters(), *backbone.model.buffers())
+    )
+    size += sum(
+        t.nbytes // 2 for m in engine.fitted.members for t in (*vars(m.curvature).values(), m.clusters.whitening)
+    )
+    if size > _ONNX_BYTES:
+        raise ValueError(f"The graph would take {size / 2**30:.1f} GiB, and one ONNX file holds 2. Export to .pt2.")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Silence the exporters' notes about their own internals. Their failures still arrive as exceptions."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)

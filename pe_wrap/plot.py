@@ -1,0 +1,219 @@
+"""Pictures of an ensemble and of its `Report`. Each draws on `ax`, or on a new figure, and returns the Axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import options
+from .ensemble import ProbabilisticEnsemble, engine_of
+from .evaluation import metrics
+from .evaluation.records import OURS, PLAIN, SCORES, Records
+from .evaluation.report import MEMBERS, TITLES, Report
+from .predictive.sampling import sample
+
+try:
+    import matplotlib.pyplot as plt
+    from matplotlib.axes import Axes
+except ImportError as error:
+    raise ImportError('pe_wrap.plot needs matplotlib. Install the extra: pip install ".[plot]"') from error
+
+__all__ = [
+    "member_pca",
+    "ood_histogram",
+    "regression_band",
+    "reliability",
+    "risk_coverage",
+    "roc",
+    "shift",
+    "uncertainty_map",
+]
+
+_COLOURS = {OURS: "C0", PLAIN: "C1", MEMBERS: "0.55"}
+_DIAGONAL: dict[str, Any] = {"color": "0.7", "linestyle": ":", "zorder": 0}
+
+
+def reliability(report: Report, *, shifted: Any = None, ax: Axes | None = None) -> Axes:
+    """Plot accuracy against confidence, or for regression the coverage of intervals against their level.
+
+    It shows the test set, or the set named by `shifted`. A marker's area grows with the rows in its bin.
+    """
+    records, ax = _labelled(report, shifted), _axes(ax)
+    for method in (OURS, PLAIN):
+        record = records[method]
+        if report._task == "regression":
+            levels = np.linspace(0, 1, 21)
+            covered = np.searchsorted(np.sort(np.abs(2 * record["below"].numpy() - 1)), levels, "right") / len(
+                record["below"]
+            )
+            ax.plot(levels, covered, color=_COLOURS[method], label=method)
+            continue
+        bins = (record["confidence"] * metrics.BINS).long().clamp(max=metrics.BINS - 1)
+        rows = np.bincount(bins)
+        x, y = (np.bincount(bins, v)[rows > 0] / rows[rows > 0] for v in (record["confidence"], 1 - record["loss"]))
+        ax.plot(x, y, color=_COLOURS[method], label=method)
+        ax.scatter(x, y, s=200 * np.sqrt(rows[rows > 0] / rows.sum()), color=_COLOURS[method], alpha=0.7)
+    ax.plot([0, 1], [0, 1], **_DIAGONAL)
+    return _finish(
+        ax, *(("interval level", "coverage") if report._task == "regression" else ("confidence", "accuracy"))
+    )
+
+
+def ood_histogram(report: Report, name: Any = None, *, score: str | None = None, ax: Axes | None = None) -> Axes:
+    """Plot a score on the test rows and on the foreign set `name`, with its AUROC.
+
+    The defaults are the first foreign set and `novelty_score`, or `epistemic` without calibration.
+    """
+    name, foreign = _foreign(report, name)
+    available = [known for known in SCORES if known in foreign[OURS]]
+    score, ax = options.choice("score", score or available[0], available), _axes(ax)
+    values = report._test[OURS][score].numpy(), foreign[OURS][score].numpy()
+    low, high = min(v.min() for v in values), max(np.quantile(v, 0.99) for v in values)
+    for some, label, colour in zip(values, ("test", _text(name)), ("C0", "C3"), strict=True):
+        shares = np.full(len(some), 1 / len(some))
+        ax.hist(some.clip(max=high), 40, range=(low, high), weights=shares, alpha=0.6, color=colour, label=label)
+    ax.set_title(f"AUROC {report._results['ood'][name][OURS][score]['auroc']:.3f}")
+    return _finish(ax, score, "share of rows")
+
+
+def roc(report: Report, name: Any = None, *, ax: Axes | None = None) -> Axes:
+    """Plot the ROC curves of the ensemble's and the plain ensemble's scores for the foreign set `name`."""
+    (name, foreign), ax = _foreign(report, name), _axes(ax)
+    for method, style in ((OURS, "-"), (PLAIN, "--")):
+        for colour, score in enumerate(SCORES[:3]):
+            if score in foreign[method]:
+                label = f"{method}, {score} ({report._results['ood'][name][method][score]['auroc']:.3f})"
+                ax.plot(
+                    *metrics.roc(report._test[method][score], foreign[method][score]), f"C{colour}{style}", label=label
+                )
+    ax.plot([0, 1], [0, 1], **_DIAGONAL)
+    return _finish(ax, "test rows flagged", f"{_text(name)} flagged", "lower right")
+
+
+def risk_coverage(report: Report, *, shifted: Any = None, ax: Axes | None = None) -> Axes:
+    """Plot the error on the most confident rows against the share of rows that is kept."""
+    records, ax = _labelled(report, shifted), _axes(ax)
+    for method in (OURS, PLAIN):
+        risk = metrics.risk_coverage(records[method]["confidence"], records[method]["loss"])
+        ax.plot(np.arange(1, len(risk) + 1) / len(risk), risk, color=_COLOURS[method], label=method)
+    return _finish(ax, "share of rows kept", "mean squared error" if report._task == "regression" else "error rate")
+
+
+def shift(report: Report, metric: str = "nll", *, ax: Axes | None = None) -> Axes:
+    """Plot a metric over the report's shifted sets, whose names are the levels."""
+    results = report._results["shifted"]
+    if not results:
+        raise ValueError("The report has no shifted sets. Pass shifted={level: data} to evaluate.")
+    metric, ax = options.choice("metric", metric, report._results["test"][OURS]), _axes(ax)
+    numeric = all(isinstance(name, Real) for name in results)
+    names = sorted(results) if numeric else list(results)
+    for method, colour in _COLOURS.items():
+        values = [results[name][method][metric] for name in names]
+        ax.plot(names if numeric else list(map(_text, names)), values, "o-", color=colour, label=method, markersize=4)
+    return _finish(ax, "shift", TITLES[metric])
+
+
+def uncertainty_map(
+    pe: ProbabilisticEnsemble,
+    x: Any,
+    y: Any = None,
+    *,
+    score: str = "epistemic",
+    margin: float = 1.0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Colour the plane around the rows `x` (B, 2) by a field of the prediction, `margin` times their range beyond."""
+    score, points = options.choice("score", score, ("novelty", *SCORES)), _columns(x, 2)
+    grid = np.meshgrid(*(_around(column, margin) for column in points.T))
+    values = getattr(pe.predict(np.stack(grid, -1).reshape(-1, 2)), score).reshape(*grid[0].shape, -1).sum(-1)
+    ax = _axes(ax)
+    ax.figure.colorbar(ax.pcolormesh(*grid, values.cpu(), cmap="Blues", rasterized=True), ax=ax, label=score)
+    colours: dict[str, Any] = {"c": "C1"} if y is None else {"c": options.numbers("y", y).flatten(), "cmap": "autumn"}
+    ax.scatter(points[:, 0], points[:, 1], s=10, edgecolors="k", linewidths=0.3, **colours)
+    return ax
+
+
+def regression_band(
+    pe: ProbabilisticEnsemble, x: Any, y: Any = None, *, level: float = 0.9, margin: float = 0.5, ax: Axes | None = None
+) -> Axes:
+    """Plot the mean and an interval of a regression with one input, around the rows `x` (B, 1)."""
+    points = _columns(x, 1)[:, 0]
+    grid = _around(points, margin)
+    out = pe.predict(grid[:, None])
+    low, high = (bound[:, 0].cpu() for bound in out.interval(level))
+    mean, deviation, ax = out.mean[:, 0].cpu(), out.epistemic[:, 0].sqrt().cpu(), _axes(ax)
+    ax.fill_between(grid, low, high, color="C0", alpha=0.2, linewidth=0, label=f"{100 * level:g}% interval")
+    ax.fill_between(
+        grid, mean - deviation, mean + deviation, color="C0", alpha=0.35, linewidth=0, label="± epistemic deviation"
+    )
+    ax.plot(grid, mean, color="C0", label="mean")
+    if y is not None:
+        ax.scatter(points, options.numbers("y", y).reshape(len(points), -1)[:, 0], s=6, color="k", label="data")
+    return _finish(ax, "input", "output")
+
+
+def member_pca(pe: ProbabilisticEnsemble, x: Any, *, draws: int = 40, ax: Axes | None = None) -> Axes:
+    """Plot each member, and `draws` from its posterior, by the first two principal components of outputs on `x`."""
+    from sklearn.decomposition import PCA
+
+    engine, features, draws = engine_of(pe), pe.features(x), options.integer("draws", draws, 2)
+    clouds, generator = [], torch.Generator().manual_seed(0)
+    for index, weights in enumerate(torch.eye(len(engine.backbones), dtype=torch.float64)):
+        drawn = sample(engine.fitted, weights, engine.calibration, features._batches, draws, generator)
+        mean = torch.cat([batch[index].mean for batch in features._batches]).to(drawn) / pe.temperature
+        cloud = torch.cat([mean[None], drawn])
+        clouds.append((cloud - cloud.mean(-1, keepdim=True) if engine.mixture.task.coupled else cloud).flatten(1).cpu())
+    pca, ax = PCA(2, random_state=0), _axes(ax)
+    for index, cloud in enumerate(pca.fit_transform(torch.cat(clouds).numpy()).reshape(len(clouds), -1, 2)):
+        ax.scatter(*cloud[1:].T, s=10, color=f"C{index}", alpha=0.4, linewidths=0)
+        ax.scatter(*cloud[0], s=70, color=f"C{index}", edgecolors="k", marker="X", label=f"member {index}")
+    first, second = (f"component {k + 1} ({share:.0%})" for k, share in enumerate(pca.explained_variance_ratio_))
+    return _finish(ax, first, second)
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(figsize=(5, 3.6), layout="constrained")[1] if ax is None else ax
+
+
+def _finish(ax: Axes, xlabel: str, ylabel: str, legend: Any = "best") -> Axes:
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.legend(frameon=False, fontsize="small", loc=legend)
+    return ax
+
+
+def _text(name: Any) -> str:
+    """Keep matplotlib from reading a user's name as mathematics, or hiding it for a leading underscore."""
+    text = str(name).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text
+
+
+def _named(sets: Mapping[Any, Records], name: Any, kind: str) -> Records:
+    if name not in sets:
+        raise ValueError(f"The report has no {kind} set {name!r}; it has {list(sets)}. Pass {kind}= to evaluate.")
+    return sets[name]
+
+
+def _labelled(report: Report, shifted: Any) -> Records:
+    return report._test if shifted is None else _named(report._shifted, shifted, "shifted")
+
+
+def _foreign(report: Report, name: Any) -> tuple[Any, Records]:
+    name = next(iter(report._ood), None) if name is None else name
+    return name, _named(report._ood, name, "ood")
+
+
+def _columns(x: Any, count: int) -> np.ndarray:
+    points = options.numbers("x", x).numpy()
+    points = points[:, None] if points.ndim == 1 else points
+    if points.ndim != 2 or points.shape[1] != count or not len(points):
+        raise ValueError(f"This plot needs inputs of shape (rows, {count}); got {points.shape}.")
+    return points
+
+
+def _around(values: np.ndarray, margin: float) -> np.ndarray:
+    reach = options.number("margin", margin, 0) * (np.ptp(values) or 1.0)
+    return np.linspace(values.min() - reach, values.max() + reach, 200)

@@ -1,0 +1,198 @@
+"""An ensemble as a scikit-learn estimator, for pipelines, metrics, displays and MAPIE."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+
+from .data.sources import batches
+from .ensemble import ProbabilisticEnsemble, engine_of
+from .predictive.prediction import Prediction
+
+__all__ = ["EnsembleClassifier", "EnsembleRegressor"]
+
+
+class _Estimator(BaseEstimator):
+    ensemble: ProbabilisticEnsemble
+    _tasks: tuple[str, ...]
+
+    def uncertainty(self, X: Any) -> dict[str, np.ndarray]:
+        """Return `total`, `aleatoric` and `epistemic` as arrays, with `novelty` and `novelty_score` if calibrated."""
+        fields = self._predict(X)._fields
+        names = ("total", "aleatoric", "epistemic", "novelty", "novelty_score")
+        return {name: fields[name].cpu().double().numpy() for name in names if name in fields}
+
+    @property
+    def fitted_(self) -> bool:
+        """Exists only on a fitted estimator, which is how MAPIE recognises one."""
+        check_is_fitted(self)
+        return True
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return engine_of(self._current).fit is not None
+
+    def __sklearn_clone__(self) -> Self:
+        """Share the networks, which no estimator changes, where `clone` would copy their weights."""
+        parameters = self.get_params(deep=False)
+        ensemble = ProbabilisticEnsemble(engine_of(parameters.pop("ensemble")))
+        return type(self)(ensemble, **copy.deepcopy(parameters))  # type: ignore[call-arg]
+
+    @property
+    def _current(self) -> ProbabilisticEnsemble:
+        return getattr(self, "ensemble_", self.ensemble)
+
+    def _validated(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Check training rows on a stand-in, so that a `fit` that fails leaves no trace."""
+        X, y = validate_data(copy.copy(self), X, y, allow_nd=True, multi_output=True)
+        return self._typed(X), y
+
+    def _fit(self, X: Any, train: tuple[np.ndarray, np.ndarray], X_val: Any, y_val: Any, task: str | None) -> Self:
+        if (X_val is None) != (y_val is None):
+            raise ValueError("Pass X_val and y_val together.")
+        engine = engine_of(self.ensemble)
+        shared = replace(engine.shared, task=engine.fit.task if engine.fit else engine.shared.task or task)
+        val = None if X_val is None else (self._typed(check_array(X_val, allow_nd=True)), y_val)
+        fitted = ProbabilisticEnsemble(replace(engine, shared=shared, unpack=None)).fit(train, val)
+        self._check_task(fitted)
+        validate_data(self, X, skip_check_array=True)
+        self.ensemble_ = fitted
+        return self
+
+    def _predict(self, X: Any) -> Prediction:
+        check_is_fitted(self)
+        engine = engine_of(self._check_task(self._current))
+        # Only `fit` learns the columns' names and number.
+        refitted = hasattr(self, "ensemble_")
+        X = validate_data(self, X, reset=False, allow_nd=True) if refitted else check_array(X, allow_nd=True)
+        pe = self._current if engine.unpack is None else ProbabilisticEnsemble(replace(engine, unpack=None))
+        return pe.predict(iter(batches(self._typed(X), engine.shared.batch_size, "X")[0]))
+
+    def _typed(self, X: np.ndarray) -> np.ndarray:
+        """Turn whole numbers into floats, unless the model looks them up in an embedding."""
+        if X.dtype.kind == "f":
+            return X
+        return X.astype(np.int64 if engine_of(self.ensemble).backbones[0].wants_indices else np.float64)
+
+    def _check_task(self, pe: ProbabilisticEnsemble) -> ProbabilisticEnsemble:
+        fit = engine_of(pe).fitted
+        if fit.task not in self._tasks or fit.members[0].head.position_axes != 1:
+            raise ValueError(
+                f"{type(self).__name__} needs an ensemble with one result a row, for {' or '.join(self._tasks)}; "
+                f"this one is for {fit.task} and has outputs with {fit.members[0].head.ndim} axes."
+            )
+        return pe
+
+
+class EnsembleClassifier(ClassifierMixin, _Estimator):
+    """A classification, binary or multilabel ensemble as a classifier. A fitted ensemble makes a fitted estimator.
+
+    Args:
+        ensemble: The ensemble. It is never changed; `fit` leaves its result in `ensemble_`.
+        classes: The label of each output column. If None, they are 0, 1, ... or else the sorted labels that `fit` sees.
+    """
+
+    _tasks = ("classification", "binary", "multilabel")
+
+    def __init__(self, ensemble: ProbabilisticEnsemble, classes: Any = None) -> None:
+        self.ensemble, self.classes = ensemble, classes
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The label of each column of `predict_proba`."""
+        check_is_fitted(self)
+        return _labels(getattr(self, "_seen", self.classes), _columns(self._current))
+
+    def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None) -> Self:
+        """Fit the posteriors, not the networks, on the networks' training rows. Held-out rows calibrate them."""
+        rows, y = self._validated(X, y)
+        check_classification_targets(y)
+        seen, task = self.classes, "multilabel"
+        if y.ndim == 1 or y.shape[1] == 1:
+            y, task = column_or_1d(y, warn=True), "classification"
+            outputs = self._count_classes(rows)
+            found = np.unique(y)
+            if seen is None and not (found.dtype.kind in "iuf" and np.isin(found, np.arange(outputs)).all()):
+                seen = found
+            labels = _labels(seen, outputs)
+            y, y_val = _encoded(y, labels), None if y_val is None else _encoded(column_or_1d(y_val), labels)
+        self._fit(X, (rows, y), X_val, y_val, task)
+        self._seen = seen
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return (rows, classes) probabilities."""
+        out = self._predict(X)
+        probs = out.probs.cpu().double().numpy()
+        # Rows that summed to 1 in float32 would fail scikit-learn's float64 checks.
+        return probs if out._task == "multilabel" else probs / probs.sum(1, keepdims=True)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the likeliest labels; for multilabel, a 0/1 matrix."""
+        labels = self._predict(X).labels.cpu().numpy()
+        if (labels < 0).any():
+            raise ValueError("A model gave NaN for some rows of X, so they have no label.")
+        return labels if labels.ndim == 2 else self.classes_[labels]
+
+    def _count_classes(self, rows: np.ndarray) -> int:
+        """Read the number of classes from the models, by a trial fit on two rows if the ensemble is unfitted."""
+        engine = engine_of(self.ensemble)
+        if engine.fit is None:
+            shared = replace(engine.shared, task=engine.shared.task or "classification", structure="diag")
+            engine = replace(engine, shared=shared, unpack=None).refitted(rows[:2])
+        return _columns(self._check_task(ProbabilisticEnsemble(engine)))
+
+
+class EnsembleRegressor(RegressorMixin, _Estimator):
+    """A regression ensemble as a regressor. A fitted ensemble makes a fitted estimator.
+
+    Args:
+        ensemble: The ensemble. It is never changed; `fit` leaves its result in `ensemble_`.
+    """
+
+    _tasks = ("regression",)
+
+    def __init__(self, ensemble: ProbabilisticEnsemble) -> None:
+        self.ensemble = ensemble
+
+    def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None) -> Self:
+        """Fit the posteriors, not the networks, on the networks' training rows. Held-out rows calibrate them."""
+        return self._fit(X, self._validated(X, y), X_val, y_val, "regression")
+
+    def predict(self, X: Any, return_std: bool = False) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """Return the mean, (rows,) or (rows, outputs), and if `return_std` its deviation with the noise included."""
+        out = self._predict(X)
+        mean, deviation = (value.squeeze(1).cpu().double().numpy() for value in (out.mean, out.total.sqrt()))
+        return (mean, deviation) if return_std else mean
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _columns(pe: ProbabilisticEnsemble) -> int:
+    fit = engine_of(pe).fitted
+    return 2 if fit.task == "binary" else len(fit.noise)
+
+
+def _labels(classes: Any, outputs: int) -> np.ndarray:
+    labels = np.arange(outputs) if classes is None else np.asarray(classes)
+    if labels.shape != (outputs,) or len(np.unique(labels)) != outputs:
+        raise ValueError(
+            f"The models predict {outputs} classes, which cannot be matched to the {labels.size} class labels "
+            f"{labels.tolist()[:10]}. Pass classes=, with the label of each output in order."
+        )
+    return labels
+
+
+def _encoded(y: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    index = {label: position for position, label in enumerate(labels.tolist())}
+    if unknown := set(y.tolist()) - index.keys():
+        raise ValueError(f"y holds labels that are not among the classes: {sorted(unknown)[:10]}.")
+    return np.array([index[label] for label in y.tolist()])

@@ -1,0 +1,75 @@
+"""The weighted training loss."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import options
+from ..tasks import TASKS
+from ..tasks.base import IGNORED, squeezed
+
+
+def auel_loss(
+    outputs: Tensor, targets: Tensor, weights: Tensor, *, task: str = "classification", class_dim: int | None = None
+) -> Tensor:
+    """Return the mean of each row's weight times its loss. With weights of 1 it is the task's usual loss.
+
+    The losses are cross-entropy, binary cross-entropy and the squared error. Labels of −100 are ignored.
+
+    Args:
+        outputs: The model's logits, or its values for regression. The first axis is the rows.
+        targets: Labels, class probabilities or values.
+        weights: (rows,), as `with_weights` yields them.
+        task: "classification", "binary", "multilabel" or "regression".
+        class_dim: The axis of the classes for per-token or per-pixel outputs, where the shapes leave it open.
+    """
+    task, targets = options.choice("task", task, TASKS), targets.to(outputs.device)
+    if task == "classification" or (task == "binary" and outputs.numel() == 2 * targets.numel()):
+        return weighted_mean(*_cross_entropy(outputs, targets, class_dim), weights)
+    if squeezed(targets.shape) != squeezed(outputs.shape):
+        raise ValueError(f"The targets have shape {tuple(targets.shape)}, but the outputs {tuple(outputs.shape)}.")
+    targets = targets.reshape(outputs.shape).to(torch.promote_types(outputs.dtype, torch.float32))
+    if task == "regression":
+        return weighted_mean(F.mse_loss(outputs.to(targets), targets, reduction="none"), None, weights)
+    counted = targets != IGNORED
+    # torch's own mean, so that weights of 1 give its gradients to the last bit.
+    mean = F.binary_cross_entropy_with_logits(
+        outputs.to(targets), targets * counted, _by_row(weights, targets) * counted
+    )
+    return mean * (counted.sum().clamp(min=1) / counted.numel()).reciprocal()
+
+
+def weighted_mean(losses: Tensor, counted: Tensor | None, weights: Tensor) -> Tensor:
+    """Average (rows, ...) losses, which are zero where they are not `counted`, with one weight a row."""
+    total = (losses * _by_row(weights, losses)).sum()
+    return total / (losses.numel() if counted is None else counted.sum().clamp(min=1))
+
+
+def _by_row(weights: Tensor, like: Tensor) -> Tensor:
+    rows = like.shape[:1]
+    if weights.numel() != rows.numel():
+        raise ValueError(f"weights needs one entry for each of the {rows.numel()} rows; got {tuple(weights.shape)}.")
+    return weights.to(like).reshape((*rows, *[1] * (like.ndim - 1)))
+
+
+def _cross_entropy(outputs: Tensor, targets: Tensor, class_dim: int | None) -> tuple[Tensor, Tensor | None]:
+    soft = targets.shape == outputs.shape
+    axes = {axis % outputs.ndim for axis in ((1, -1) if class_dim is None else (class_dim,)) if outputs.ndim > 1}
+    fitting = [
+        axis
+        for axis in axes
+        if outputs.shape[axis] > 1 and (soft or squeezed(targets.shape) == squeezed(outputs.select(axis, 0).shape))
+    ]
+    if len(fitting) != 1:
+        remedy = "Pass class_dim=" if fitting else "Check them, or pass another task="
+        raise ValueError(
+            f"The axis of the classes cannot be told from outputs of shape {tuple(outputs.shape)} and targets of "
+            f"shape {tuple(targets.shape)}. {remedy}."
+        )
+    logits = outputs.movedim(fitting[0], 1)
+    if soft:
+        return F.cross_entropy(logits, targets.movedim(fitting[0], 1).to(logits), reduction="none"), None
+    labels = targets.reshape(logits[:, 0].shape).long()
+    return F.cross_entropy(logits, labels, reduction="none"), labels != IGNORED

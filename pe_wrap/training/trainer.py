@@ -1,0 +1,107 @@
+"""The default trainer: AdamW on a cosine schedule, stopped early on held-out data."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from ..capture.outputs import VARIANCE_FORMS, follow, mean_and_spread
+from ..data.calls import Call, target_tensor
+from ..data.nested import common_length
+from ..engine import Engine
+from ..progress import with_progress
+from .loss import auel_loss, weighted_mean
+
+_UNDO_LINK = {
+    "softmax": lambda probs: probs.clamp(min=torch.finfo(probs.dtype).tiny).log(),
+    "sigmoid": lambda probs: probs.logit(eps=torch.finfo(probs.dtype).eps),
+    "log_sigmoid": lambda logs: logs - (-logs.expm1()).clamp(min=torch.finfo(logs.dtype).tiny).log(),
+}
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Trains the one member of `probed`, an ensemble that knows the model's head and task."""
+
+    probed: Engine
+    val_data: Any
+    learning_rate: float
+    epochs: int | None
+    steps: int
+    """Without `epochs`, it runs about this many steps."""
+    fewest_epochs: int
+
+    def __call__(self, model: nn.Module, loader: DataLoader[Any]) -> None:
+        label = self.probed.backbones[0].label
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if not parameters or not len(loader):
+            raise ValueError(f"{label} cannot be trained: it needs a batch of data and a parameter with requires_grad.")
+        epochs = self.epochs or max(self.fewest_epochs, math.ceil(self.steps / len(loader)))
+        optimiser = torch.optim.AdamW(parameters, self.learning_rate)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * len(loader))
+        best_loss, best_epoch, best_state, first_loss = math.inf, 0, None, math.inf
+        for epoch in with_progress(range(epochs), label, epochs, self.probed.progress):
+            model.train()
+            losses = []
+            for inputs, targets, weights in loader:
+                loss = self._loss(Call((inputs,), {}), targets, weights)
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+                schedule.step()
+                losses.append(loss.detach())
+            model.eval()
+            first_loss, mean = losses[0].item() if epoch == 0 else first_loss, torch.stack(losses).mean().item()
+            if not mean < 1e4 * (abs(first_loss) + 1):
+                raise RuntimeError(
+                    f"{label} diverged in epoch {epoch + 1}: its loss went from {first_loss:.3g} to {mean:.3g}. Lower "
+                    "learning_rate, standardise the inputs and targets, or pass your own train=."
+                )
+            if self.val_data is not None:
+                if (held_out := self._held_out_loss()) < best_loss:
+                    best_loss, best_epoch, best_state = held_out, epoch, copy.deepcopy(model.state_dict())
+                elif epoch - best_epoch >= max(5, epochs // 5):
+                    break
+        optimiser.zero_grad()
+        if best_state is not None:
+            model.load_state_dict(best_state)
+
+    @torch.no_grad()
+    def _held_out_loss(self) -> float:
+        losses, rows = [], 0
+        for batch in replace(self.probed.reader, progress=False)(self.val_data, "val_data"):
+            size = common_length(target_tensor(batch.targets)) or 1
+            losses.append(size * self._loss(batch.call, batch.targets, torch.ones(size)))
+            rows += size
+        return torch.stack(losses).sum().item() / rows if rows else math.inf
+
+    def _loss(self, call: Call, targets: Any, weights: Tensor) -> Tensor:
+        backbone, head = self.probed.backbones[0], self.probed.fitted.members[0].head
+        if (values := target_tensor(targets)) is None:
+            raise ValueError("Training needs targets. Give (inputs, targets) batches, or pass unpack=.")
+        output, _ = backbone.call(call, nullcontext)
+        if backbone.variance is not None:
+            mean, spread = mean_and_spread(output, head.path, 1 if head.axis == 1 else -1)
+            variance = VARIANCE_FORMS[backbone.variance](spread).reshape(mean.shape)
+            losses = F.gaussian_nll_loss(mean, values.to(mean).reshape(mean.shape), variance, reduction="none")
+            return weighted_mean(losses, None, weights)
+        # In train mode some models return a tuple with auxiliary outputs, where in eval mode they return a tensor.
+        result = follow(output[0] if isinstance(output, tuple) and not head.path else output, head.path)
+        result = _UNDO_LINK[head.link](result) if head.link in _UNDO_LINK else result
+        result = result[None] if result.ndim < head.ndim else result
+        return auel_loss(result, values, weights, task=self.probed.fitted.task, class_dim=head.axis)
+
+
+def check_reusable(val_data: Any) -> None:
+    """Refuse held-out data that could be read only once."""
+    if isinstance(val_data, Iterator):
+        raise ValueError("val_data is read after every epoch and again to calibrate, so it cannot be an iterator.")

@@ -1,0 +1,117 @@
+"""Agnostic Bayes (Lacoste et al., 2014): a model's weight is the posterior probability that its risk is the lowest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import options
+from .student_t import StudentT
+
+METHODS = ("bootstrap", "bayesian_bootstrap", "student_t")
+_CHUNK_ENTRIES = 2**21
+_STICKS = 200
+
+RiskSampler = Callable[[np.random.Generator, int], np.ndarray]
+
+
+def agnostic_bayes(
+    losses: Any,
+    *,
+    method: str = "bootstrap",
+    draws: int = 1000,
+    effective_sample_ratio: float = 1.0,
+    prior_mass: float = 0.0,
+    seed: int = 0,
+) -> Tensor:
+    """Return a weight for each model: the share of posterior draws in which its risk is the lowest. Ties are shared.
+
+    Args:
+        losses: (rows, models) held-out losses of any models, as a tensor, an array or a table.
+        method: The posterior over the risks: "bootstrap", "bayesian_bootstrap" or "student_t".
+        draws: How many risk vectors are drawn.
+        effective_sample_ratio: The share of the rows that counts as independent, for cross-validated losses.
+        prior_mass: For "bayesian_bootstrap" on 0/1 losses, the total mass of a uniform Dirichlet prior over all
+            patterns of errors.
+        seed: Fixes the draws.
+    """
+    method, draws = options.choice("method", method, METHODS), options.integer("draws", draws, 1)
+    ratio = options.number("effective_sample_ratio", effective_sample_ratio, 0, 1)
+    mass, random = options.number("prior_mass", prior_mass, 0), np.random.default_rng(options.integer("seed", seed, 0))
+    matrix = _checked(losses, ratio)
+    if mass and (method != "bayesian_bootstrap" or not np.isin(matrix, (0, 1)).all()):
+        raise ValueError(
+            'prior_mass is a prior over patterns of errors: it needs method="bayesian_bootstrap" and 0/1 losses.'
+        )
+    seen: dict[bytes, int] = {}
+    groups = np.array([seen.setdefault((column + 0.0).tobytes(), len(seen)) for column in matrix.T])
+    if len(seen) == 1:
+        return torch.full((len(groups),), 1 / len(groups))
+    if method == "student_t":
+        # Identical models would make the marginal likelihood unbounded, so each group competes as one.
+        distinct = matrix[:, np.unique(groups, return_index=True)[1]]
+        shares = _wins(StudentT.fit(distinct, ratio).draw, random, draws, len(seen))
+    else:
+        sampler = _bootstrap(matrix, ratio) if method == "bootstrap" else _bayesian_bootstrap(matrix, ratio, mass)
+        shares = np.bincount(groups, _wins(sampler, random, draws, max(matrix.shape)))
+    return torch.from_numpy((shares / np.bincount(groups))[groups]).to(torch.get_default_dtype())
+
+
+def _checked(losses: Any, ratio: float) -> np.ndarray:
+    matrix = options.numbers("losses", losses).numpy()
+    if matrix.ndim != 2 or not matrix.shape[1]:
+        raise ValueError(f"losses must have the shape (rows, models); got {matrix.shape}.")
+    if ratio * len(matrix) < 2:
+        raise ValueError(f"Comparing risks takes at least 2 effective rows; got {ratio * len(matrix):g}.")
+    if not np.isfinite(matrix).all():
+        row, model = np.argwhere(~np.isfinite(matrix))[0]
+        raise ValueError(
+            f"losses must be finite, but model {model} has {matrix[row, model]} on row {row}. For a log loss, clip the "
+            "probabilities or compute it from log-probabilities."
+        )
+    return matrix
+
+
+def _wins(sampler: RiskSampler, random: np.random.Generator, draws: int, cost: int) -> np.ndarray:
+    size, total = max(1, _CHUNK_ENTRIES // cost), []
+    for start in range(0, draws, size):
+        risks = sampler(random, min(size, draws - start))
+        lowest = risks.min(1, keepdims=True)
+        winners = risks <= lowest + 1e-13 * np.abs(lowest)
+        total.append((winners / winners.sum(1, keepdims=True)).sum(0))
+    return np.sum(total, axis=0) / draws
+
+
+def _bootstrap(losses: np.ndarray, ratio: float) -> RiskSampler:
+    rows = len(losses)
+    return lambda random, n: random.multinomial(round(ratio * rows), np.full(rows, 1 / rows), n).astype(float) @ losses
+
+
+def _bayesian_bootstrap(losses: np.ndarray, ratio: float, mass: float) -> RiskSampler:
+    rows, models = losses.shape
+
+    def draw(random: np.random.Generator, n: int) -> np.ndarray:
+        risks = random.dirichlet(np.full(rows, ratio), n) @ losses
+        if not mass:
+            return risks
+        share = random.beta(mass, ratio * rows, (n, 1))
+        return (1 - share) * risks + share * _prior_risks(random, n, models, mass)
+
+    return draw
+
+
+def _prior_risks(random: np.random.Generator, n: int, models: int, mass: float) -> np.ndarray:
+    """Draw from the Dirichlet prior over all 2^models patterns by breaking a stick, which never lists them."""
+    risks, left = np.zeros((n, models)), np.ones((n, 1))
+    for _ in range(_STICKS):
+        piece = left * random.beta(1, mass, (n, 1))
+        risks += piece * random.integers(2, size=(n, models), dtype=bool)
+        left -= piece
+        if left.max() < 1e-15:
+            return risks
+    # With a large mass the rest is a sum of very many small pieces, and so normal.
+    return risks + left * random.normal(0.5, 0.5 / np.sqrt(mass + 1), (n, models))

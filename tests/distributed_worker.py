@@ -1,0 +1,76 @@
+"""One rank of test_distributed.py. It saves each scenario's result, or its error, for the test to read."""
+
+import copy
+import datetime
+import sys
+
+import torch
+import torch.distributed as dist
+
+from pe_wrap import ProbabilisticEnsemble
+from pe_wrap.fitting import held_out
+
+from .problems import problem
+
+SETTINGS = [("classification", "kron"), ("binary", "diag"), ("multilabel", "kron"), ("regression", "full")]
+
+
+def summary(pe, case):
+    out = pe.predict(case.test[0][:50])
+    return {
+        "output": pe(case.test[0][:50]),
+        "epistemic": out.epistemic,
+        "novelty": out.novelty,
+        "weights": pe.mixture_weights,
+    }
+
+
+def shard(data, cuts, rank):
+    return tuple(column[cuts[rank] : cuts[rank + 1]] for column in data)
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=3, rank=rank)
+    wrap, group, results = ProbabilisticEnsemble.from_models, dist.group.WORLD, {}
+
+    def attempt(name, work):
+        try:
+            results[name] = work()
+        except Exception as error:
+            results[name] = str(error)
+
+    for task, structure in SETTINGS:
+        case = problem(task, double=True)
+        train, val = shard(case.train, (0, 0, 100, 120), rank), shard(case.val, (0, 993, 993, 1000), rank)
+        pe = wrap(case.models, train, val, structure=structure, process_group=group)
+        results[task] = summary(pe, case)
+        results[f"{task}, refined"] = summary(copy.deepcopy(pe).refine_weights(val), case)
+
+    case = problem(double=True)
+    train, val = shard(case.train, (0, 40, 80, 120), rank), shard(case.val, (0, 300, 600, 1000), rank)
+    pe = wrap(case.models, train, val, process_group=group)
+
+    def spoilt(data):
+        return (data[0] * torch.nan, data[1]) if rank == 1 else data
+
+    attempt("fit", lambda: pe.fit(spoilt(train)))
+    attempt("calibrate", lambda: pe.calibrate(spoilt(val)))
+    attempt("refine_weights", lambda: pe.refine_weights(spoilt(val)))
+    attempt("no data", lambda: pe.fit([]))
+    attempt("order", lambda: wrap(case.models[:: -1 if rank else 1], train, process_group=group))
+    attempt("widths", lambda: wrap(case.models[rank], train, process_group=group))
+    results["after failures"] = summary(pe, case)
+    held_out.MAX_ROWS = 200
+    results["capped"] = summary(pe.calibrate(val), case)
+    wrapped = [torch.nn.parallel.DistributedDataParallel(model) for model in case.models]
+    if rank == 0:  # Any collective call would wait for the other ranks for ever.
+        results["alone"] = summary(wrap(wrapped, case.train, case.val), case)
+    torch.save(results, f"{folder}/{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,70 @@
+"""Three real processes over gloo on loopback, with unequal and empty shards."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from .distributed_worker import SETTINGS, summary
+from .oracle import assert_close
+from .problems import problem
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, "-m", "tests.distributed_worker"]
+    workers = [
+        subprocess.Popen([*command, str(r), folder], cwd=Path(__file__).parents[1], env=environment) for r in range(3)
+    ]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in range(3)]
+
+
+def assert_same(found, expected):
+    for name, value in expected.items():
+        assert_close(found[name], value, 1e-6)
+
+
+@pytest.mark.parametrize(("task", "structure"), SETTINGS)
+def test_every_rank_ends_with_the_single_process_result(ranks, task, structure):
+    case = problem(task, double=True)
+    pe = case.wrap(calibrated=True, structure=structure)
+    calibrated, refined = summary(pe, case), summary(pe.refine_weights(case.val), case)
+    for results in ranks:
+        assert_same(results[task], calibrated)
+        assert_same(results[f"{task}, refined"], refined)
+
+
+@pytest.mark.parametrize("call", ["fit", "calibrate", "refine_weights"])
+def test_an_error_on_one_rank_fails_all(ranks, call):
+    assert all("NaN or infinity" in results[call] for results in ranks)
+    assert ["Rank 1 failed" in results[call] for results in ranks] == [True, False, True]
+
+
+def test_ranks_without_data_or_with_other_models_are_refused(ranks):
+    for results in ranks:
+        assert "no rows" in results["no data"]
+        assert "different weights" in results["order"]
+        assert "different weights" in results["widths"]
+
+
+def test_failures_change_nothing_and_no_group_means_no_collective(ranks):
+    case = problem(double=True)
+    expected = summary(case.wrap(calibrated=True), case)
+    for found in (ranks[0]["alone"], *(results["after failures"] for results in ranks)):
+        assert_same(found, expected)
+
+
+def test_ranks_agree_on_a_capped_sample(ranks):
+    assert_same(ranks[1]["capped"], ranks[0]["capped"])
+    assert_same(ranks[2]["capped"], ranks[0]["capped"])
+    assert not torch.equal(ranks[0]["capped"]["novelty"], ranks[0]["after failures"]["novelty"])

@@ -1,0 +1,198 @@
+"""Exported graphs, run in a process that never imports pe_wrap, and `torch.compile`."""
+
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from pe_wrap import ProbabilisticEnsemble, export
+
+from .oracle import assert_close
+from .problems import STRUCTURES, TASKS, Tailed, mlp, problem, rows
+
+wrap = ProbabilisticEnsemble.from_models
+
+RUNNER = """
+import sys, numpy, onnxruntime, torch
+for path, batches in torch.load(sys.argv[1]).items():
+    run = torch.export.load(path).module() if path.endswith(".pt2") else onnxruntime.InferenceSession(path)
+    for number, batch in enumerate(batches):
+        if path.endswith(".pt2"):
+            with torch.no_grad():
+                out = run(**batch) if isinstance(batch, dict) else run(batch)
+        else:
+            feed = {name: x.numpy() for name, x in (batch if isinstance(batch, dict) else {"input": batch}).items()}
+            out = dict(zip([node.name for node in run.get_outputs()], run.run(None, feed)))
+        numpy.savez(f"{path}.{number}.npz", **out)
+assert "pe_wrap" not in sys.modules
+"""
+
+
+def tabular(task, structure):
+    case = problem(task)
+    x = case.test[0]
+    return wrap(case.models[:2], case.train, case.val, structure=structure), x[:1], [x[:1], x[1:3], 2 * x[:300]]
+
+
+def tokens(count, length):
+    ids = torch.randint(1, 12, (count, length))
+    ids[0, -1] = 0
+    return {"input_ids": ids, "attention_mask": (ids > 0).long()}
+
+
+def text(model, per_token=False):
+    def labelled(count):
+        return [tokens(count, 6) | {"labels": torch.randint(3, (count, 6) if per_token else (count,))}]
+
+    return wrap(model, labelled(60), labelled(40)), labelled(3)[0], [tokens(1, 4), tokens(5, 11)]
+
+
+def bert(kind):
+    sizes = {
+        "vocab_size": 12,
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+    }
+    return kind(transformers.BertConfig(**sizes, num_labels=3, initializer_range=0.5))
+
+
+def with_steps():
+    models = [Tailed(lambda z, h: (z / 2 + h[:, :3]).softmax(1)), nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), mlp())]
+    x, y = rows("classification", 100, 0)
+    return wrap(models, (x, y)), x[:4], [x[:1], x]
+
+
+def with_variance():
+    x, y = rows("regression", 100, 0)
+    return wrap(mlp(4), (x[:60], y[:60]), (x[60:], y[60:]), variance="log_var"), x[:4], [x[:1], x]
+
+
+def upsampled():
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 2, 2), nn.Tanh(), nn.Conv2d(4, 3, 1), nn.Upsample(scale_factor=2, mode="bilinear")
+    )
+    x, y = torch.randn(6, 2, 6, 6), torch.randint(3, (6, 6, 6))
+    return wrap(model, (x[:3], y[:3]), (x[3:], y[3:])), x[:2], [x[:1], torch.randn(3, 2, 8, 10)]
+
+
+CASES = {f"{task}-{s}": lambda task=task, s=s: tabular(task, s) for task in TASKS for s in STRUCTURES} | {
+    "sequences": lambda: text(bert(transformers.BertForSequenceClassification)),
+    "tokens": lambda: text(bert(transformers.BertForTokenClassification), per_token=True),
+    "steps": with_steps,
+    "variance": with_variance,
+    "pixels": upsampled,
+}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """Export every case, and run them all in one other process, since starting it takes longest."""
+    folder, jobs, cases = tmp_path_factory.mktemp("exported"), {}, {}
+    for name, build in CASES.items():
+        torch.manual_seed(0)
+        pe, example, batches = cases[name] = build()
+        for suffix in (".onnx", ".pt2"):
+            pe.export(folder / f"{name}{suffix}", example)
+            jobs[str(folder / f"{name}{suffix}")] = batches
+    torch.save(jobs, folder / "jobs")
+    subprocess.run([sys.executable, "-c", RUNNER, folder / "jobs"], check=True)
+    return folder, cases
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+@pytest.mark.parametrize("name", CASES)
+def test_the_graph_matches_predict(exported, name, suffix):
+    folder, cases = exported
+    pe, _, batches = cases[name]
+    fields = {"total", "aleatoric", "epistemic"} | (
+        {"mean"} if "task='regression'" in repr(pe) else {"probs", "labels"}
+    )
+    for number, batch in enumerate(batches):
+        found, expected = np.load(folder / f"{name}{suffix}.{number}.npz"), pe.predict(batch)
+        assert set(found) == fields | (set() if name == "steps" else {"novelty", "novelty_score"})
+        for field, value in found.items():
+            np.testing.assert_allclose(
+                value, getattr(expected, field), rtol=1e-4, atol=1e-4, err_msg=field, strict=True
+            )
+
+
+def test_export_leaves_the_models_as_found(exported):
+    pe, example, _ = exported[1]["steps"]
+    assert all(module.training for member in pe.members for module in member.model.modules())
+    assert pe.predict(example).probs.isfinite().all()
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+def test_a_member_that_cannot_be_exported_is_named(suffix, tmp_path):
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x if x.sum() > -1e9 else -x)
+
+    x, y = rows("classification", 30, 0)
+    path = tmp_path / f"model{suffix}"
+    path.write_bytes(b"earlier")
+    with pytest.raises(ValueError, match=r"Member 1 \(Branching\) cannot be exported"):
+        wrap([mlp(), Branching(*mlp())], (x, y)).export(path, x)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_a_graph_that_differs_from_predict_is_not_written(tmp_path):
+    class TwoFaced(nn.Sequential):
+        def forward(self, x):
+            return super().forward(-x if torch.compiler.is_exporting() else x)
+
+    x, y = rows("classification", 30, 0)
+    pe = wrap(TwoFaced(*mlp()), (x, y))
+    with pytest.raises(ValueError, match="differs from predict"):
+        pe.export(tmp_path / "model.pt2", x)
+    with pytest.raises(ValueError, match=".onnx or .pt2"):
+        pe.export(tmp_path / "model.pt", x)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_graph_too_large_for_one_onnx_file_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_ONNX_BYTES", 100)
+    with pytest.raises(ValueError, match="Export to .pt2"):
+        problem().wrap().export(tmp_path / "model.onnx", torch.ones(2, 4))
+
+
+def test_a_process_killed_while_exporting_leaves_the_earlier_file(tmp_path):
+    torch.save(problem().wrap(), tmp_path / "pe")
+    (tmp_path / "model.pt2").write_bytes(b"earlier")
+    code = (
+        "import os, signal, sys, torch\n"
+        "def die(program, path):\n"
+        "    path.write_bytes(b'half a file')\n"
+        "    os.kill(os.getpid(), signal.SIGKILL)\n"
+        "torch.export.save = die\n"
+        "torch.load(sys.argv[1], weights_only=False).export(sys.argv[2], torch.ones(2, 4))\n"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", code, tmp_path / "pe", tmp_path / "model.pt2"]).returncode
+        == -signal.SIGKILL
+    )
+    assert (tmp_path / "model.pt2").read_bytes() == b"earlier"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:The .grad attribute")
+@pytest.mark.parametrize(("task", "structure"), list(zip(TASKS, [*STRUCTURES, "kron"])))
+def test_compile(task, structure):
+    torch.compiler.reset()
+    case, graphs = problem(task), []
+    pe = case.wrap(calibrated=True, structure=structure)
+    compiled = torch.compile(pe, backend=lambda graph, _: graphs.append(graph) or graph)
+    for size in (5, 9):
+        x = case.test[0][:size].clone().requires_grad_()
+        assert_close(compiled(x), pe(x))
+        assert_close(*(torch.autograd.grad(model(x)[:, 0].sum(), x)[0] for model in (compiled, pe)))
+    assert graphs
+    case.models[0][2].weight.data += 1
+    with pytest.raises(RuntimeError, match="has changed"):
+        compiled(x)
