@@ -86,8 +86,8 @@ def _write(graph: _Graph, call: Call, path: Path) -> None:
         program = _trace(graph, call, free=True)
     except Exception:
         program = _trace(graph, call, free=False)
+    program.example_inputs = None  # The user's rows do not belong in the file.
     if path.suffix.lower() == ".pt2":
-        program.example_inputs = None  # The user's rows do not belong in the file.
         torch.export.save(program, path)
         return
     inputs = list(call.kwargs) or (

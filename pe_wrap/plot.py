@@ -169,8 +169,10 @@ def member_pca(pe: ProbabilisticEnsemble, x: Any, *, draws: int = 40, ax: Axes |
         clouds.append((cloud - cloud.mean(-1, keepdim=True) if engine.mixture.task.coupled else cloud).flatten(1).cpu())
     pca, ax = PCA(2, random_state=0), _axes(ax)
     for index, cloud in enumerate(pca.fit_transform(torch.cat(clouds).numpy()).reshape(len(clouds), -1, 2)):
-        ax.scatter(*cloud[1:].T, s=10, color=f"C{index}", alpha=0.4, linewidths=0)
-        ax.scatter(*cloud[0], s=70, color=f"C{index}", edgecolors="k", marker="X", label=f"member {index}")
+        ax.scatter(cloud[1:, 0], cloud[1:, 1], s=10, color=f"C{index}", alpha=0.4, linewidths=0)
+        ax.scatter(
+            cloud[0, 0], cloud[0, 1], s=70, color=f"C{index}", edgecolors="k", marker="X", label=f"member {index}"
+        )
     first, second = (f"component {k + 1} ({share:.0%})" for k, share in enumerate(pca.explained_variance_ratio_))
     return _finish(ax, first, second)
 

@@ -126,7 +126,8 @@ class _Tensors:
 def _build(read: _Tensors, description: dict[str, Any], models: list[nn.Module], blank: Engine) -> Engine:
     shared, task = arguments.shared_options(**description["options"]), TASKS[description["task"]]
     backbones = tuple(Backbone(model, index, shared.variance) for index, model in enumerate(models))
-    structure, members, own = STRUCTURES[shared.structure], [], []
+    structure, own = STRUCTURES[shared.structure], []
+    members: list[FittedMember] = []
     for index, (saved, backbone) in enumerate(zip(description["members"], backbones, strict=True)):
         prefix, head = f"members.{index}", _head(saved["head"])
         try:
@@ -192,8 +193,8 @@ def _check_models(saved: list[str], backbones: Sequence[Backbone], source: str) 
 
 
 def _head(saved: dict[str, Any]) -> Head:
-    values = {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
-    return Head(**values | {"layer": Layer(*saved["layer"])})
+    values: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
+    return Head(Layer(*values.pop("layer")), **values)
 
 
 def _named(prefix: str, record: Any) -> dict[str, Tensor]:

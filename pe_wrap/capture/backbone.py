@@ -92,7 +92,7 @@ class Backbone:
             if len(shape) != head.ndim or (head.axis is not None and shape[head.axis] != head.outputs):
                 raise Unexplained(f"the output's shape {tuple(result.shape)} is not of the kind of the first batch's")
             with without_autocast(result.device):
-                found = Tail(tape, result, shape).features(head, rowwise)
+                found = Tail(tape, result, shape, traced=rowwise is not None).features(head, rowwise)
             spread = None if spread is None else spread.reshape(shape)
         if spread is None or self.variance is None:
             return found

@@ -37,9 +37,10 @@ _LINKS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {
 class Tail:
     """One batch's steps after the head."""
 
-    def __init__(self, tape: Tape, result: Tensor, shape: torch.Size) -> None:
+    def __init__(self, tape: Tape, result: Tensor, shape: torch.Size, traced: bool = False) -> None:
         self._tape, self._result, self._shape = tape, result.reshape(shape), shape
-        self._replay = tape.replayer(result, widest(tape.output.device))
+        # A runtime for exported graphs may lack the float64 version of a step.
+        self._replay = tape.replayer(result, at_least_float32(result.dtype) if traced else widest(tape.output.device))
         self._layout = Layout.of(tape.output, tape.axis)
         self._inputs, self._units = math.prod(self._layout.positions), tape.output.shape[tape.axis]
         self._tolerance = 1e-7 if self._replay.dtype == torch.float64 else 1e-3
@@ -138,12 +139,14 @@ class Tail:
     def _push(self, head: Head, columns: Tensor) -> Tensor:
         """Apply P to (head's rows, k). Each replay carries C columns, one through each output."""
         offset, pushed = self._offset(head), []
+        # In float32, a large offset would swallow the digits of a small response.
+        gain = 1.0 if self._replay.dtype == torch.float64 else 2.0**20
         for part in columns.to(self._replay.dtype).split(head.outputs, dim=1):
             values = F.pad(part, (0, head.outputs - part.shape[1]))
             if head.units is not None:
                 index = torch.tensor(head.units, device=values.device)
                 values = values.new_zeros(self._inputs, self._units).index_copy(1, index, values)
-            response = self._run(head, values) - offset
+            response = (self._run(head, values * gain) - offset) / gain
             response = response if head.scale is None else response / response.new_tensor(head.scale)
             pushed.append(response[:, : part.shape[1]].to(columns.dtype))
         return torch.cat(pushed, dim=1)

@@ -33,7 +33,7 @@ def to_tensor(array: Any) -> Tensor:
                 f"Inputs and targets must be numbers; got a {type(array).__name__} of type {values.dtype}. "
                 "Encode them as they were for training."
             ) from None
-    return torch.from_numpy(np.require(values, requirements="CW"))
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..capture.backbone import Backbone
 from ..capture.features import HeadFeatures, chunks, moved, take
-from ..capture.fingerprint import digest
 from ..capture.head import Head, named_tensor
 from ..posterior import STRUCTURES
 from ..posterior.laplace_torch import Backend
@@ -128,7 +127,7 @@ class Accumulator:
             self.sums["cluster_sums"].addmm_(memberships.T, phi)
             self.sums["cluster_sizes"] += memberships.sum(0)
 
-    def finish(self, rows: int, noise: Tensor, seed: int) -> FittedMember:
+    def finish(self, rows: int, noise: Tensor, seed: int, digest: str) -> FittedMember:
         """Factorise the sums, which this uses up, and choose the prior."""
         sums, self.sums = self.sums, {}
         clusters = Clusters.from_sums(sums, rows)
@@ -138,7 +137,7 @@ class Accumulator:
         draws = self._shared.draws_per_member or default_draws(self._task, outputs)
         return FittedMember(
             head=self._head,
-            digest=digest(self._backbone.model),
+            digest=digest,
             curvature=curvature,
             prior_precision=evidence_optimum(curvature.eigenvalues(), self._distance) if given is None else given,
             tuned=given is None,

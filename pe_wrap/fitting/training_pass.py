@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..capture.backbone import WRAP_REMEDY, Backbone
 from ..capture.features import HeadFeatures, moved
+from ..capture.fingerprint import digest
 from ..capture.head import Head
 from ..capture.probe import find_head
 from ..data.calls import target_tensor
@@ -61,6 +62,13 @@ class TrainingPass:
             self._check.flush()
             for member in self._members:
                 member.flush()
+            digests = [digest(backbone.model) for backbone in self._backbones]
+        # Sums of different shapes would crash the all-reduce, so every check comes before it.
+        if any(theirs != digests for theirs in collective.gather(digests)):
+            raise ValueError(
+                "The ranks hold models with different weights or buffers. Load the same checkpoints on every rank, "
+                "or broadcast them: DistributedDataParallel leaves BatchNorm statistics slightly different."
+            )
         plan, rows = self._agree(collective)
         with collective.together():
             if self._plan is None:
@@ -68,16 +76,9 @@ class TrainingPass:
         collective.add_up(t for sums in (self._noise, *(m.sums for m in self._members)) for t in sums.values())
         with collective.together():
             noise = shared_noise(self._noise, rows) if self._noise else torch.ones(plan.heads[0].outputs).double()
-            seeds = range(self._shared.seed + len(self._earlier), 2**63)
-            members = tuple(
-                member.finish(rows, noise, seed) for member, seed in zip(self._members, seeds, strict=False)
-            )
-        if any(digests != [m.digest for m in members] for digests in collective.gather([m.digest for m in members])):
-            raise ValueError(
-                "The ranks hold models with different weights or buffers. Load the same checkpoints on every rank, "
-                "or broadcast them: DistributedDataParallel leaves BatchNorm statistics slightly different."
-            )
-        return Fit(plan.task, members, noise, plan.double)
+            first_seed = self._shared.seed + len(self._earlier)
+            members = [m.finish(rows, noise, first_seed + i, digests[i]) for i, m in enumerate(self._members)]
+        return Fit(plan.task, tuple(members), noise, plan.double)
 
     def _add(self, batch: Batch) -> None:
         if self._plan is not None:

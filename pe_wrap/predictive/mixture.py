@@ -98,7 +98,7 @@ class Mixture:
         self._sampler = self.gaussians.sampler(
             points * (calibration.spread if calibration else 1.0) / self._temperature
         )
-        self._novelty = calibration and NoveltyScorer(calibration.novelty, like)
+        self._novelty = NoveltyScorer(calibration.novelty, like) if calibration else None
         self.chunk_rows = self.gaussians.rows_for(2 * points.shape[-1])
         if calibration:
             self.gaussians.distances  # noqa: B018  Built now, so that a traced graph finds it ready.

@@ -62,6 +62,10 @@ class Classification(Task):
         return log_mix(_log_probs(draws), weights)
 
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if draws.mean.is_cpu:  # Faster, and as good unless a probability underflows.
+            probs = draws.logits().softmax(2).mean(-1)
+            if (probs > 1e-30).all():
+                return probs.log(), targets
         return _log_probs(draws), targets
 
 

@@ -69,7 +69,7 @@ def train_auel(
     # Stand-ins for the members let every option be checked before anything is trained.
     blank = engine_of(ProbabilisticEnsemble.from_models([nn.Identity() for _ in range(n_members)], **options))
     data, seed = Indexed.of(train_data, blank.shared.batch_size, "train_data"), blank.shared.seed
-    settings = {"a": a, "seed": seed, "rows": len(data.dataset), "batch_size": data.batch_size}
+    settings: dict[str, Any] = {"a": a, "seed": seed, "rows": len(data.dataset), "batch_size": data.batch_size}
     settings |= {"epochs": epochs, "learning_rate": learning_rate, "structure": blank.shared.structure}
     checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, settings)
 

@@ -1,0 +1,79 @@
+"""Every code block of the README and the manual runs, and so do the example scripts."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FIRST = ROOT / "docs" / "index.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+plt.switch_backend("agg")
+
+
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def run(*command, **options):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | options.pop("env", {})
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, env=environment, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch", "ignore::FutureWarning")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_code_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "manual"}
+    for source in dict.fromkeys((FIRST, page)):
+        for language, code in blocks(source):
+            assert language in ("python", "text")
+            if language == "python":
+                exec(compile(code, str(source), "exec"), names)
+    plt.close("all")
+
+
+def test_the_quick_start_runs_from_a_wheel_and_prints_the_readmes_report(tmp_path):
+    shutil.copytree(ROOT / "pe_wrap", tmp_path / "source" / "pe_wrap")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    run("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, tmp_path / "source")
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    assert (tmp_path / "site" / "pe_wrap" / "py.typed").exists()
+    script = (ROOT / "examples" / "quickstart.py").read_text() + "\nimport pe_wrap; print(pe_wrap.__file__)"
+    printed = run("-c", script, cwd=tmp_path / "site")
+    assert str(tmp_path / "site") in printed
+    known, unseen = map(float, re.findall(r": epistemic ([\d.]+)", printed))
+    assert unseen > 3 * known
+    (shown,) = (text for language, text in blocks(ROOT / "README.md") if language == "text")
+    # Training differs a little from one processor to the next, so the figures themselves are not compared.
+    assert re.sub(r"[\d ]", "", shown) in re.sub(r"[\d ]", "", printed)
+
+
+def test_the_pool_example_beats_a_uniform_vote_on_digits():
+    *_, digits = run(ROOT / "examples" / "agnostic_pool.py", "--splits", "1").splitlines()
+    _, uniform, *agnostic = map(float, digits.split()[1:])
+    assert max(agnostic) < uniform
+
+
+def test_the_distributed_example_gives_every_rank_the_same_calibration():
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+    local = ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    interface = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    printed = run(*launch, *local, ROOT / "examples" / "distributed.py", env=interface, timeout=300)
+    first, second = re.findall(r"rank \d: (.*)", printed)
+    assert first == second
+
+
+@pytest.mark.hub
+def test_the_pretrained_example_flags_a_recipe():
+    assert float(re.search(r"novelty ([\d.]+)  Preheat", run(ROOT / "examples" / "pretrained.py"))[1]) > 0.9
