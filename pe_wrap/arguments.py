@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import options
-from .capture.borrowing import unwrap
+from .borrowing import unwrap
 from .capture.outputs import VARIANCE_FORMS
 from .data.nested import is_array
 from .posterior import STRUCTURES

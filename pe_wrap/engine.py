@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .borrowing import borrowed_randomness, eval_mode
 from .capture.backbone import Backbone
-from .capture.borrowing import borrowed_randomness, eval_mode
 from .capture.features import HeadFeatures
 from .capture.fingerprint import Sentinel, digest
 from .data.calls import Call, Unpack
@@ -63,7 +63,8 @@ class Engine:
     @property
     def reader(self) -> Reader:
         """Turns data into batches."""
-        return Reader(self.backbones[0].signature, self.unpack, self.shared.batch_size, self.progress)
+        inputs = 1 if self.fit is None else self.fit.inputs
+        return Reader(self.backbones[0].signature, self.unpack, self.shared.batch_size, self.progress, inputs)
 
     @property
     def device(self) -> torch.device:

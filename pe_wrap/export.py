@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from . import inference
-from .data.calls import Call, convert
+from .data.calls import Call
+from .data.conversion import convert
 from .data.nested import common_length, map_leaves, take_rows, tensors
 from .engine import Engine
 from .files import replacing
@@ -70,10 +71,10 @@ class _Graph(nn.Module):
 def _example_call(engine: Engine, example: Any) -> Call:
     first = engine.backbones[0]
     if isinstance(example, Mapping):
-        call = Call((), first.signature.without_targets(example))
+        call = Call((), dict(first.signature.without_targets(example)))
     else:
         call = Call(example if isinstance(example, tuple) else (example,), {})
-    return convert(call, first.first_weight, first.wants_indices)
+    return convert(call, first.first_weight, first.wants_indices, engine.fitted.members[0].head.feeding)
 
 
 def _as_batch(call: Call) -> Call:

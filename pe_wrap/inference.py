@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from . import options
-from .capture.borrowing import FrozenParameters, borrowed_randomness
+from .borrowing import FrozenParameters, borrowed_randomness
 from .capture.features import Features, HeadFeatures
 from .data.calls import Call
+from .data.nested import map_leaves
 from .data.sources import is_stream
 from .engine import Engine
 from .pile import Pile, joined
@@ -52,7 +53,10 @@ def features(engine: Engine, call: Call) -> Features:
     """Run the backbones and keep what the heads saw."""
     batches: list[Batch] = []
     with torch.no_grad():
-        _for_each_batch(engine, call, batches.append)
+        # What a head saw may be the caller's own tensor, which can change before the features are used.
+        _for_each_batch(
+            engine, call, lambda batch: batches.append([replace(f, source=f.source.clone()) for f in batch])
+        )
     return Features(batches, _identity(engine))
 
 
@@ -113,7 +117,11 @@ def _for_each_batch(engine: Engine, call: Call, use: Callable[[Batch], None]) ->
 
 
 def _run(engine: Engine, call: Call) -> Batch:
-    with FrozenParameters() if torch.is_grad_enabled() else nullcontext():
+    if not torch.is_grad_enabled():
+        return engine.features(call)
+    # An input that is itself a Parameter must keep its gradient.
+    call = map_leaves(lambda leaf: leaf.view_as(leaf) if isinstance(leaf, torch.nn.Parameter) else leaf, call)
+    with FrozenParameters():
         return engine.features(call)
 
 

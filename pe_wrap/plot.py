@@ -105,7 +105,7 @@ def risk_coverage(report: Report, *, shifted: Any = None, ax: Axes | None = None
 
 def shift(report: Report, metric: str = "nll", *, ax: Axes | None = None) -> Axes:
     """Plot a metric over the report's shifted sets, whose names are the levels."""
-    results = report._results["shifted"]
+    results = _checked(report)._results["shifted"]
     if not results:
         raise ValueError("The report has no shifted sets. Pass shifted={level: data} to evaluate.")
     metric, ax = options.choice("metric", metric, report._results["test"][OURS]), _axes(ax)
@@ -193,6 +193,12 @@ def _text(name: Any) -> str:
     return f" {text}" if text.startswith("_") else text
 
 
+def _checked(report: Report) -> Report:
+    if not isinstance(report, Report):
+        raise TypeError(f"This plot takes the Report that evaluate returns; got {type(report).__name__}.")
+    return report
+
+
 def _named(sets: Mapping[Any, Records], name: Any, kind: str) -> Records:
     if name not in sets:
         raise ValueError(f"The report has no {kind} set {name!r}; it has {list(sets)}. Pass {kind}= to evaluate.")
@@ -200,11 +206,11 @@ def _named(sets: Mapping[Any, Records], name: Any, kind: str) -> Records:
 
 
 def _labelled(report: Report, shifted: Any) -> Records:
-    return report._test if shifted is None else _named(report._shifted, shifted, "shifted")
+    return _checked(report)._test if shifted is None else _named(report._shifted, shifted, "shifted")
 
 
 def _foreign(report: Report, name: Any) -> tuple[Any, Records]:
-    name = next(iter(report._ood), None) if name is None else name
+    name = next(iter(_checked(report)._ood), None) if name is None else name
     return name, _named(report._ood, name, "ood")
 
 

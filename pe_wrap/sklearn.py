@@ -17,6 +17,8 @@ from .predictive.prediction import Prediction
 
 __all__ = ["EnsembleClassifier", "EnsembleRegressor"]
 
+_Rows = tuple[np.ndarray, np.ndarray]
+
 
 class _Estimator(BaseEstimator):
     ensemble: ProbabilisticEnsemble
@@ -47,17 +49,20 @@ class _Estimator(BaseEstimator):
     def _current(self) -> ProbabilisticEnsemble:
         return getattr(self, "ensemble_", self.ensemble)
 
-    def _validated(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Check training rows on a stand-in, so that a `fit` that fails leaves no trace."""
-        X, y = validate_data(copy.copy(self), X, y, allow_nd=True, multi_output=True)
-        return self._typed(X), y
-
-    def _fit(self, X: Any, train: tuple[np.ndarray, np.ndarray], X_val: Any, y_val: Any, task: str | None) -> Self:
+    def _validated(self, X: Any, y: Any, X_val: Any, y_val: Any) -> tuple[_Rows, _Rows | None]:
+        """Check the rows on a stand-in, so that a `fit` that fails leaves no trace."""
         if (X_val is None) != (y_val is None):
             raise ValueError("Pass X_val and y_val together.")
+        stand_in = copy.copy(self)
+        X, y = validate_data(stand_in, X, y, allow_nd=True, multi_output=True)
+        if X_val is None:
+            return (self._typed(X), y), None
+        X_val, y_val = validate_data(stand_in, X_val, y_val, reset=False, allow_nd=True, multi_output=True)
+        return (self._typed(X), y), (self._typed(X_val), y_val)
+
+    def _fit(self, X: Any, train: _Rows, val: _Rows | None, task: str) -> Self:
         engine = engine_of(self.ensemble)
         shared = replace(engine.shared, task=engine.fit.task if engine.fit else engine.shared.task or task)
-        val = None if X_val is None else (self._typed(check_array(X_val, allow_nd=True)), y_val)
         fitted = ProbabilisticEnsemble(replace(engine, shared=shared, unpack=None)).fit(train, val)
         self._check_task(fitted)
         validate_data(self, X, skip_check_array=True)
@@ -110,7 +115,12 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None) -> Self:
         """Fit the posteriors, not the networks, on the networks' training rows. Held-out rows calibrate them."""
-        rows, y = self._validated(X, y)
+        categories = list(getattr(getattr(y, "dtype", None), "categories", []))
+        if self.classes is None and categories != sorted(categories):
+            raise ValueError(
+                f"The outputs could follow the categories {categories} or their sorted order. Pass classes=."
+            )
+        (rows, y), val = self._validated(X, y, X_val, y_val)
         check_classification_targets(y)
         seen, task = self.classes, "multilabel"
         if y.ndim == 1 or y.shape[1] == 1:
@@ -120,8 +130,8 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
             if seen is None and not (found.dtype.kind in "iuf" and np.isin(found, np.arange(outputs)).all()):
                 seen = found
             labels = _labels(seen, outputs)
-            y, y_val = _encoded(y, labels), None if y_val is None else _encoded(column_or_1d(y_val), labels)
-        self._fit(X, (rows, y), X_val, y_val, task)
+            y, val = _encoded(y, labels), None if val is None else (val[0], _encoded(column_or_1d(val[1]), labels))
+        self._fit(X, (rows, y), val, task)
         self._seen = seen
         return self
 
@@ -162,7 +172,7 @@ class EnsembleRegressor(RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None) -> Self:
         """Fit the posteriors, not the networks, on the networks' training rows. Held-out rows calibrate them."""
-        return self._fit(X, self._validated(X, y), X_val, y_val, "regression")
+        return self._fit(X, *self._validated(X, y, X_val, y_val), "regression")
 
     def predict(self, X: Any, return_std: bool = False) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """Return the mean, (rows,) or (rows, outputs), and if `return_std` its deviation with the noise included."""

@@ -69,6 +69,8 @@ class Fit:
     """(C,): the variance of a regression target, or a factor on the variance that members predict. Else ones."""
     double: bool
     """Whether the models are float64, and the predictions therefore too."""
+    inputs: int
+    """How many items of a training batch were inputs. A later batch of only that many has no targets."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -86,5 +88,7 @@ class Calibration:
     temperature: float
     noise: Tensor
     """Replaces `Fit.noise`."""
+    plain_noise: Tensor
+    """The noise that the plain ensemble would need, for a fair comparison with it."""
     novelty: Novelty
     nll_slack: float

@@ -18,6 +18,7 @@ from .capture.backbone import Backbone
 from .capture.fingerprint import digest
 from .capture.head import Head
 from .capture.survey import Layer
+from .data.conversion import Feeding
 from .engine import Engine
 from .files import replacing
 from .posterior import STRUCTURES
@@ -28,6 +29,7 @@ from .tasks import TASKS
 
 FORMAT_VERSION = 1
 _CALIBRATION_NUMBERS = ("prior_factor", "spread", "temperature", "nll_slack")
+_CALIBRATION_NOISES = ("noise", "plain_noise")
 
 
 def encode(engine: Engine) -> tuple[dict[str, Tensor], str]:
@@ -44,12 +46,14 @@ def encode(engine: Engine) -> tuple[dict[str, Tensor], str]:
         described = {name: getattr(member, name) for name in ("digest", "tuned", "rows", "loss")}
         members.append(described | {"head": asdict(member.head), "named_head": own.head})
     if calibration is not None:
-        tensors |= {"calibration.noise": calibration.noise} | _named("calibration.novelty", calibration.novelty)
+        tensors |= {f"calibration.{name}": getattr(calibration, name) for name in _CALIBRATION_NOISES}
+        tensors |= _named("calibration.novelty", calibration.novelty)
     description = {
         "format_version": FORMAT_VERSION,
         "options": asdict(engine.shared),
         "task": fit.task,
         "double": fit.double,
+        "inputs": fit.inputs,
         "members": members,
         "calibration": calibration and {name: getattr(calibration, name) for name in _CALIBRATION_NUMBERS},
     }
@@ -151,10 +155,14 @@ def _build(read: _Tensors, description: dict[str, Any], models: list[nn.Module],
         anchor = sorted(name for name in read.stored if name.startswith(f"{prefix}.prior_mean."))
         given = None if saved["tuned"] else members[-1].prior_precision
         own.append(MemberOptions(saved["named_head"], given, tuple(read(n, read.stored[n].shape) for n in anchor)))
-    fit, calibration = Fit(task.name, tuple(members), read("noise", (outputs,)), description["double"]), None
+    fit, calibration = (
+        Fit(task.name, tuple(members), read("noise", (outputs,)), description["double"], description["inputs"]),
+        None,
+    )
     if (numbers := description["calibration"]) is not None:
         novelty = Novelty(**read.record("calibration.novelty", {field.name: (2, None) for field in fields(Novelty)}))
-        calibration = Calibration(**numbers, noise=read("calibration.noise", (outputs,)), novelty=novelty)
+        noises = read.record("calibration", dict.fromkeys(_CALIBRATION_NOISES, (outputs,)))
+        calibration = Calibration(**numbers, **noises, novelty=novelty)
     weights = read("mixture_weights", (len(members),))
     if not math.isclose(weights.sum(), 1):
         raise _Malformed("mixture_weights do not sum to 1")
@@ -194,7 +202,7 @@ def _check_models(saved: list[str], backbones: Sequence[Backbone], source: str) 
 
 def _head(saved: dict[str, Any]) -> Head:
     values: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
-    return Head(Layer(*values.pop("layer")), **values)
+    return Head(Layer(*values.pop("layer")), feeding=Feeding(*values.pop("feeding")), **values)
 
 
 def _named(prefix: str, record: Any) -> dict[str, Tensor]:

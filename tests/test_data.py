@@ -1,5 +1,7 @@
 """Batches, labels and containers as people have them. Each must give what plain tensors give."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -190,6 +192,8 @@ def test_the_task_is_read_from_the_data(outputs, targets, task):
         (3, (X, X[:, 0])),
         (3, (X, X[:, :2])),
         (1, (X, X[:, 0].sign())),
+        (1, (X, Y % 2 * 255)),
+        (3, (X, (X[:, :3] > 0).long().where(X[:, 1:] < 1, -100))),
         (1, (X, X[:, 0].sigmoid())),
         (1, [(X, Y % 2), (X, X[:, 0].sigmoid())]),
         (3, [(X, F.one_hot(Y)), (X, X[:, :3] > 0)]),
@@ -198,3 +202,80 @@ def test_the_task_is_read_from_the_data(outputs, targets, task):
 def test_an_unclear_task_is_asked_for(outputs, data):
     with pytest.raises(ValueError, match="task="):
         wrap(mlp(outputs), data)
+
+
+def test_a_member_that_overwrites_its_input_spoils_nothing():
+    class Scaling(Signed):
+        def forward(self, x):
+            return self.net(x.div_(2))
+
+    x = 2 * X
+    pe = wrap([Scaling(), Scaling()], (x, Y), prior_precision=1e12)
+    assert_close(pe.predict(x).probs, Signed().net(X).softmax(1))
+    assert torch.equal(x, 2 * X)
+
+
+def test_a_model_that_casts_its_own_inputs_gets_their_precision():
+    class Timestamps(Signed):
+        def forward(self, t):
+            return self.net((t - 1.7e9).float())
+
+    times = X.double() + 1.7e9
+    same(wrap(Timestamps(), (times, Y)), wrap(Signed().net, (X, Y)), times)
+
+
+def test_lists_of_labels_and_arrays_of_whole_numbers():
+    model, whole = Signed().net, X.long()
+    assert_close(
+        wrap(model, (whole.numpy(), Y.tolist()))(whole.numpy()), wrap(model, (whole.float(), Y))(whole.float())
+    )
+    assert "task='multilabel'" in repr(wrap(mlp(4), [X, (X > 0).float()]))
+
+
+def test_a_batch_without_targets_keeps_all_its_inputs():
+    mask = (X > 0).float()
+    pe = wrap(OptionalMask(), (X, mask, Y))
+    assert torch.equal(pe(DataLoader(TensorDataset(X, mask), 50)), pe(X, mask))
+    pe = wrap(Signed().net, (X, Y), unpack=lambda batch: (batch[0], batch[1]))
+    assert torch.equal(pe(DataLoader(X, 50)), pe(X))
+
+
+def test_direct_calls_reach_the_model_as_written():
+    class Conditional(Signed):
+        def forward(self, x, y=None, attention_mask=None):
+            x = torch.stack([bag.mean(0) for bag in x]) if isinstance(x, list) else x
+            return self.net(x if y is None else x + y)
+
+    pe = wrap(Conditional(), (X, Y))
+    assert torch.equal(pe(X, y=X), pe(2 * X))
+    assert torch.equal(pe([X[:3], X[3:]]), pe(torch.stack([X[:3].mean(0), X[3:].mean(0)])))
+    with pytest.warns(UserWarning, match="takes no 'mask'"):
+        pe({"x": X, "mask": X > 0})
+
+
+def test_containers_keep_their_class():
+    class Attributes(dict):
+        a, b = property(lambda self: self["a"]), property(lambda self: self["b"])
+
+    class Reads(Signed):
+        def forward(self, batch):
+            return self.net(batch.a * batch.b)
+
+    Record, expected = dataclasses.make_dataclass("Record", ["a", "b"], frozen=True), wrap(Signed().net, (X, Y))
+    for batch in (Attributes(a=X, b=torch.ones(50, 4)), Record(X.double(), torch.ones(50, 4))):
+        same(wrap(Reads(), [(batch, Y)]), expected, batch)
+
+
+def test_features_do_not_follow_their_input():
+    pe, x = wrap(nn.Linear(4, 3), (X, Y)), X.clone()
+    features = pe.features(x)
+    x.mul_(10)
+    assert torch.equal(pe(features), pe(X))
+
+
+def test_labels_that_look_like_a_mask_or_like_the_input_are_refused():
+    with pytest.raises(ValueError, match="Pass unpack="):
+        wrap(OptionalMask(), (X, X > 0, X > 1))
+    ids = torch.randint(9, (5, 7))
+    with pytest.raises(ValueError, match="labels equal the input tokens.*next token"):
+        wrap(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), [(ids, ids)])

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import optimize, stats
 from sklearn import metrics as sk
 
 from pe_wrap import ProbabilisticEnsemble, evaluate, plot
@@ -70,8 +70,12 @@ def test_regression_metrics():
     low, high = out.interval(0.9)
     assert found["pe_wrap"]["rmse"] == pytest.approx(math.sqrt(sk.mean_squared_error(y, out.mean)), rel=1e-5)
     assert found["pe_wrap"]["coverage"] == pytest.approx(float(((low < y) & (y < high)).float().mean()), abs=1e-3)
-    densities = [stats.norm.pdf(y, model(x).detach(), out.aleatoric.sqrt()) for model in case.models]
-    assert found["plain ensemble"]["nll"] == pytest.approx(-np.log(np.mean(densities, 0)).mean(), rel=1e-5)
+
+    def plain_nll(deviations, x, y):
+        return -np.log(np.mean([stats.norm.pdf(y, model(x).detach(), deviations) for model in case.models], 0)).mean()
+
+    best = optimize.minimize(plain_nll, [1.0, 1.0], case.val, bounds=[(0.2, 5)] * 2).x
+    assert found["plain ensemble"]["nll"] == pytest.approx(plain_nll(best, x, y), rel=1e-3)
 
 
 @pytest.mark.parametrize("score", ["novelty_score", "epistemic", "total"])

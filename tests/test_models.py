@@ -159,7 +159,7 @@ def test_pooling_after_the_head(pool):
 def test_a_head_on_every_token_treats_positions_as_rows(task, structure):
     x, y = rows(task, 120, 0)
     model, labels = mlp({"binary": 1, "regression": 2}.get(task, 3)), y.clone()
-    kept = torch.rand(120) < (2 if task == "regression" else 0.7)
+    kept = torch.rand(120) < 0.7
     labels[~kept] = -100
     shaped = (x.view(20, 6, 4), labels.unflatten(0, (20, 6)))
     tokens, flat = (
@@ -358,3 +358,27 @@ def test_wrappers_give_the_inner_models_result(wrapper):
     pe = exact(wrapped, (X, Y))
     assert pe.members[0].model is wrapped
     assert_close(pe.predict(X).epistemic, expected.epistemic, 1e-4)
+
+
+def test_masks_added_to_the_logits():
+    def masked(value):
+        return Tailed(lambda z, h: z + torch.where(h[:, :3] > 0.95, value, 0.0))
+
+    with pytest.raises(ValueError, match="mask of infinities"):
+        exact(masked(-torch.inf), (0 * X, Y)).predict(10 * X)
+    model = masked(-1e9)
+    out = exact(model, (0 * X, Y), prior_precision=1e12).predict(5 * X)
+    assert_close(out.probs, model(5 * X).softmax(1))
+
+
+def test_float16_with_a_large_scale():
+    model = Tailed(lambda z, h: z * 20_000 + 100, 1).half()
+    assert torch.equal(exact(model, (X, 1e4 * X[:, 0])).predict(X).mean, model(X.half()).float())
+
+
+def test_a_step_added_after_the_fit_is_refused():
+    model = Tailed(lambda z, h: z)
+    pe = exact(model, (X, Y))
+    model.tail = lambda z, h: z / 5
+    with pytest.raises(ValueError, match="did not when it was fitted"):
+        pe.predict(X)

@@ -114,10 +114,11 @@ def fused_step(model):
         lambda m: setattr(m[0], "weight", nn.Parameter(torch.randn(8, 4))),
         lambda m: setattr(m[0].weight, "data", torch.randn(8, 4)),
         lambda m: m.__setitem__(4, nn.Linear(8, 5)),
+        lambda m: m.__setitem__(2, nn.Tanh()),
         lambda m: m.half(),
         lambda m: fused_step(m.eval()),
     ],
-    ids=["head", "data", "batch_norm", "parameter", "storage", "module", "half", "fused"],
+    ids=["head", "data", "batch_norm", "parameter", "storage", "module", "activation", "half", "fused"],
 )
 def test_a_changed_member_is_noticed(change):
     models, data = [stateful(), stateful()], rows("classification", 50, 0)
@@ -217,6 +218,7 @@ def test_forward_is_differentiable_in_its_input_alone():
         assert torch.autograd.gradcheck(pe, case.test[0][:3].double().requires_grad_())
     assert all(p.grad is None for model in case.models for p in model.parameters())
     assert not pe(case.test[0]).requires_grad
+    assert pe(nn.Parameter(case.test[0])).requires_grad
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda pe: pickle.loads(pickle.dumps(pe))])

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from scipy import optimize, special, stats
 from torch import nn
 
-from pe_wrap import ProbabilisticEnsemble
+from pe_wrap import ProbabilisticEnsemble, evaluate
 
 from .oracle import assert_close, assert_matches
-from .problems import Tailed, exact, mlp, problem, rows
+from .problems import Tailed, exact, mlp, problem, rows, trained
 
 wrap = ProbabilisticEnsemble.from_models
 
@@ -139,3 +139,25 @@ def test_a_variance_that_was_not_declared_is_asked_about():
     x, y = rows("regression", 15, 0)
     with pytest.raises(ValueError, match="variance="):
         wrap(mlp(4), (x, y))
+
+
+def test_an_offset_does_not_change_the_noise():
+    model, x = Tailed(lambda z, h: z + 5e6, 1).double(), torch.randn(500, 4).double()
+    y = model(x).detach() + 0.1 * torch.randn(500, 1)
+    assert wrap(model, (x, y)).predict(x).aleatoric[0, 0] == pytest.approx(0.01, rel=0.2)
+
+
+def test_a_normal_holds_a_deviation():
+    with pytest.raises(ValueError, match='variance="std"'):
+        wrap(Tailed(lambda z, h: torch.distributions.Normal(z, 1.0), 2), rows("regression", 9, 0), variance="var")
+
+
+def test_the_posterior_does_not_swallow_the_noise_or_handicap_the_plain_ensemble():
+    def data(count):
+        x = torch.randn(count, 4)
+        return x, x.sum(1, keepdim=True).sin() + 0.1 * torch.randn(count, 1)
+
+    train = data(300)
+    pe, test = wrap([trained(mlp(1, 24), "regression", *train, 300) for _ in range(3)], train, data(500)), data(1000)
+    assert 0.005 < pe.predict(test[0]).aleatoric[0, 0] < 0.1
+    assert evaluate(pe, test).to_dict()["test"]["plain ensemble"]["coverage"] > 0.85

@@ -148,3 +148,13 @@ def test_mapie_sets_and_intervals_reach_their_coverage():
     conformal = SplitConformalRegressor(EnsembleRegressor(pe), confidence_level=0.9, prefit=True)
     _, bounds = conformal.conformalize(x[:1000], y[:1000, 0]).predict_interval(x[1000:])
     assert np.mean((bounds[:, 0, 0] <= y[1000:, 0]) & (y[1000:, 0] <= bounds[:, 1, 0])) == pytest.approx(0.9, abs=0.035)
+
+
+def test_tables_whose_order_is_in_doubt_are_refused():
+    case = problem()
+    estimator, y = EnsembleClassifier(case.wrap()), case.train[1].numpy()
+    table = pd.DataFrame(case.train[0].numpy(), columns=list("abcd"))
+    with pytest.raises(ValueError, match="same order"):
+        estimator.fit(table, y, X_val=table[list("dcba")], y_val=y)
+    with pytest.raises(ValueError, match="Pass classes="):
+        estimator.fit(table, pd.Series(pd.Categorical.from_codes(y, ["low", "mid", "high"])))

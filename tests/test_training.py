@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, default_collate
 
 from pe_wrap import ProbabilisticEnsemble, auel_loss, evaluate, refine_members, train_auel, with_weights
 from pe_wrap.training import row_weights
@@ -36,6 +36,10 @@ def weights_by_row(loader, x):
     for inputs, _, weights in loader:
         found[torch.cdist(inputs, x).argmin(1)] = weights
     return found
+
+
+def sorting(items):
+    return default_collate(sorted(items, key=lambda item: item[0][0]))
 
 
 def same_weights(first, second):
@@ -95,6 +99,13 @@ def test_weights_stay_with_their_rows():
         (lambda pe: auel_loss(X[:, :3], Y, torch.ones(5)), "each of the 120 rows"),
         (lambda pe: auel_loss(X[:, :2], X[:, 0], torch.ones(120), task="regression"), "shape"),
         (lambda pe: auel_loss(torch.ones(2, 3, 3), Y[:6].view(2, 3), torch.ones(2)), "class_dim="),
+        (lambda pe: auel_loss(X[:, :3], X[:, :3] > 0, torch.ones(120)), 'task="multilabel"'),
+        (lambda pe: auel_loss(X[:, :3], Y / 2, torch.ones(120)), "whole numbers"),
+        (lambda pe: auel_loss(X[:, 0], X[:, 0].sign(), torch.ones(120), task="binary"), "between 0 and 1"),
+        (lambda pe: pe.auel_weights(DataLoader(TensorDataset(X, Y), 9, collate_fn=sorting)), "reorders"),
+        (lambda pe: train_auel(mlp, (X, Y), (X[:5] + 1, Y[:5]), train=pytest.fail), "at least 20"),
+        (lambda pe: train_auel(mlp, (X, Y), train=lambda model, _: copy.deepcopy(model)), "in place"),
+        (lambda pe: train_auel(lambda: mlp(1), (X, Y.sort().values), batch_size=20, train=pytest.fail), "task="),
         (lambda pe: pe.add(mlp(4), (X, Y)), "Member 3 .*same outputs"),
         (lambda pe: pe.refine_weights((X, Y), method="vote"), "'em', 'bootstrap'"),
         (lambda pe: refine_members(pe, (X, Y), top=4), "top must be an integer from 1 to 3"),
@@ -187,10 +198,10 @@ def test_train_auel_keeps_to_the_users_sampler():
 def test_the_default_trainer_learns(task, make, options):
     case, state = problem(task), torch.get_rng_state()
     val = tuple(column[:100] for column in case.val)
-    pe = train_auel(make, case.train, val, n_members=2, epochs=40, learning_rate=0.05, batch_size=64, **options)
+    pe = train_auel(make, case.train, val, n_members=2, epochs=150, learning_rate=0.03, batch_size=64, **options)
     assert torch.equal(torch.get_rng_state(), state)
     found, expected = (evaluate(e, case.test).to_dict()["test"]["pe_wrap"]["nll"] for e in (pe, case.wrap(True)))
-    assert found < expected + 0.2
+    assert found < expected + 0.15
 
 
 def test_the_default_trainer_stops_early_and_reports_divergence():
@@ -218,11 +229,12 @@ def test_an_interrupted_run_resumes_to_the_same_ensemble(tmp_path):
             raise KeyboardInterrupt
         sgd(model, loader)
 
+    def mlp_with_dropout():
+        return nn.Sequential(nn.Dropout(0.1), mlp())
+
     def run(**options):
         loader = DataLoader(TensorDataset(X, Y), 32, shuffle=True, generator=torch.Generator().manual_seed(0))
-        return train_auel(
-            lambda: nn.Sequential(nn.Dropout(0.1), mlp()), loader, **{"n_members": 4, "seed": 3} | options
-        )
+        return train_auel(mlp_with_dropout, loader, **{"n_members": 4, "seed": 3} | options)
 
     with pytest.raises(KeyboardInterrupt):
         run(train=train, checkpoint_dir=tmp_path)
@@ -231,6 +243,8 @@ def test_an_interrupted_run_resumes_to_the_same_ensemble(tmp_path):
     assert torch.equal(resumed(X), run(train=sgd)(X))
     with pytest.raises(ValueError, match="other settings: {'a': 0.05}"):
         run(a=0.5, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="other settings: {'targets'"):
+        train_auel(mlp_with_dropout, (X, 2 - Y), seed=3, batch_size=32, checkpoint_dir=tmp_path)
     (tmp_path / "member-1.safetensors").write_bytes(b"cut short")
     with pytest.raises(ValueError, match="member-1.safetensors is damaged"):
         run(checkpoint_dir=tmp_path)

@@ -172,3 +172,13 @@ def test_more_models_than_rows_and_fewer_effective_rows(method):
 def test_bad_losses(data, options, message):
     with pytest.raises(ValueError, match=message):
         agnostic_bayes(data, **options)
+
+
+def test_a_wild_member_gets_no_weight_at_all():
+    case = problem("regression")
+    case.models[2][2].bias.data += 20
+    assert case.wrap().refine_weights(case.val).mixture_weights[2] == 0
+    data = losses()
+    with_wild = np.column_stack([data, 1e8 * np.abs(data[:, 0])])
+    expected = agnostic_bayes(data, method="student_t")
+    assert_close(agnostic_bayes(with_wild, method="student_t"), [*expected, 0])

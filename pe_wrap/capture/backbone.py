@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..data.calls import Call, Signature, convert
+from ..borrowing import unwrap
+from ..data.calls import Call, Signature
+from ..data.conversion import Feeding, conversions
 from ..precision import at_least_float32, without_autocast
-from .borrowing import unwrap
 from .features import HeadFeatures, Layout, as_rows
 from .head import Head, named_tensor
 from .outputs import VARIANCE_FORMS, Unexplained, follow, mean_and_spread
@@ -33,8 +34,7 @@ class Backbone:
         self.given, self.model, self.variance = model, unwrap(model), variance
         self.label = f"Member {index} ({type(self.model).__name__})"
         self.signature = Signature.of(self.model)
-        owners = [module for module in self.model.modules() if module._parameters]
-        self.wants_indices = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in owners)
+        self.wants_indices = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in self.model.modules())
         floats = (
             name for name, t in (*self.model.named_parameters(), *self.model.named_buffers()) if t.is_floating_point()
         )
@@ -45,7 +45,7 @@ class Backbone:
         """The tensor whose device and type the inputs follow."""
         return torch.empty(0) if self._first_weight is None else named_tensor(self.model, self._first_weight)
 
-    def call(self, call: Call, watcher: Callable[[], Watcher]) -> tuple[Any, Watcher]:
+    def call(self, call: Call, feeding: Feeding, watcher: Callable[[], Watcher]) -> tuple[Any, Watcher]:
         """Run the model inside a fresh `watcher()`, and return the output and the watcher.
 
         Where a batch can be read in several ways, the first that the model accepts is taken.
@@ -53,11 +53,11 @@ class Backbone:
         # No call can be seen inside the graph of `model.compile()`, so that graph is bypassed.
         run = self.model if self.model._compiled_call_impl is None else self.model._call_impl
         errors = []
-        for reading in self.signature.readings(call):
-            args, kwargs = convert(reading, self.first_weight, self.wants_indices)
+        like, readings = self.first_weight, self.signature.readings(call)
+        for reading in (form for given in readings for form in conversions(given, like, self.wants_indices, feeding)):
             try:
                 with watcher() as watching:
-                    return run(*args, **kwargs), watching
+                    return run(*reading.args, **reading.kwargs), watching
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -71,7 +71,7 @@ class Backbone:
         if head.ndim <= 2 and rowwise is None and call.is_empty():  # Many models fail on an empty batch.
             mean, source = weight.new_empty(0, head.outputs), weight.new_empty(0, head.width(self.model))
             return HeadFeatures(mean, None if self.variance is None else mean, Layout((0,), head.axis), source)
-        output, tape = self.call(call, lambda: Tape(weight))
+        output, tape = self.call(call, head.feeding, lambda: Tape(weight))
         try:
             return self.read(output, tape, head, rowwise)
         except Unexplained as error:
@@ -83,7 +83,7 @@ class Backbone:
     def read(self, output: Any, tape: Tape, head: Head, rowwise: bool | None = None) -> HeadFeatures:
         """Turn a recorded pass into features."""
         result, spread = self.main_output(output, tape, head)
-        if tape.is_head_output(result) and head.plain and head.link is None:
+        if tape.is_head_output(result) and head.plain:
             source, layout = as_rows(tape.features, tape.axis), Layout.of(result, tape.axis)
             found = HeadFeatures(as_rows(result, tape.axis), None, layout, source, head.layer.bias is not None)
         else:
@@ -108,6 +108,8 @@ class Backbone:
         if self.variance is None:
             result, spread = follow(output, head.path), None
         else:
+            if isinstance(output, torch.distributions.Normal) and self.variance != "std":
+                raise ValueError(f'{self.label} returns a Normal, which holds a deviation. Pass variance="std".')
             with tape:  # Splitting one tensor into means and variances is one more step after the head.
                 result, spread = mean_and_spread(output, head.path, tape.axis)
             if spread.numel() != result.numel():

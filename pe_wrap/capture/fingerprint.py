@@ -37,7 +37,7 @@ class Sentinel:
         self._model = model
         self._exact = {name for name, tensor in _weights(model) if any(tensor is part for part in head)}
         self._view: _View | None = _View(model, self._exact)
-        self._expected = self._view.read()
+        self._expected, self._kinds = self._view.read(), self._view.kinds
 
     def modules(self) -> list[nn.Module] | None:
         """Return the model's modules, or None if its weights have changed."""
@@ -45,7 +45,7 @@ class Sentinel:
         if view is None or not view.is_current():
             view = self._view = _View(self._model, self._exact)
         found, expected = view.read(), self._expected
-        if len(found) != len(expected):
+        if len(found) != len(expected) or view.kinds != self._kinds:
             return None
         same = all(
             a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
@@ -64,6 +64,7 @@ class _View:
 
     def __init__(self, model: nn.Module, exact: Collection[str]) -> None:
         self.modules = list(model.modules())
+        self.kinds = " ".join(type(module).__name__ for module in self.modules)
         self._registries = [
             (registry, list(registry.values()))
             for module in self.modules

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..data.conversion import Feeding
 from .outputs import Path
 from .survey import Layer
 
@@ -30,10 +31,11 @@ class Head:
     """Each output's factor relative to the others, unless they are equal. A common factor is part of φ."""
     link: str | None = None
     """The softmax or sigmoid that the model applies itself."""
-    plain: bool = True
-    """Whether the output before the link was the head's own on the probe, at most rearranged."""
+    plain: bool = False
+    """Whether the model returned the head's own output on the probe."""
     shifted: bool = False
     """Whether something was added to it."""
+    feeding: Feeding = Feeding()  # noqa: RUF009
 
     @property
     def position_axes(self) -> int:

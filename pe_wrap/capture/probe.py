@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..borrowing import borrowed_randomness
 from ..data.calls import UNPACK_REMEDY, Call
+from ..data.conversion import Feeding, convert, needs_cast
 from ..data.nested import common_length, map_leaves, take_rows
 from ..precision import CPU, without_autocast
 from .backbone import WRAP_REMEDY, Backbone
-from .borrowing import borrowed_randomness
 from .features import ALL
 from .head import Head
 from .operations import Function
@@ -41,6 +43,7 @@ def find_head(backbone: Backbone, call: Call, name: str | None) -> Head:
 class _Probe:
     def __init__(self, backbone: Backbone, call: Call) -> None:
         self.backbone, self.call, self.label = backbone, call, backbone.label
+        self.feeding = Feeding(cast=not self._takes_own_types(), clone=True)
         output, self.survey = self._run(lambda: Survey(backbone.model))
         self.outputs = {path: t for path, t in float_outputs(output) if t.ndim or not path}
         if not self.outputs:
@@ -150,13 +153,15 @@ class _Probe:
         with without_autocast(result.device):
             head = Tail(tape, result, shape).measure(Head(layer, path, len(shape), None, 0))
         self._change_weights(head, weights, output, tape)
-        return head
+        return replace(head, feeding=self.feeding._replace(clone=self.survey.writes_inputs))
 
     def _change_weights(self, head: Head, weights: list[Tensor], output: Any, tape: Tape) -> None:
         """Check that the features predict the effect of a real change of the head's weights."""
         before = self.backbone.read(output, tape, head)
         generator = torch.Generator().manual_seed(0)
         reach = 4 * (1 + float(tape.output.abs().max()))
+        # float16 overflows early, so the change must leave room for whatever scales the head's output.
+        reach *= min(1.0, torch.finfo(before.mean.dtype).max / (100 * (1 + float(before.mean.abs().max()))))
         norm = float(tape.features.float().square().mean().sqrt()) * weights[0][0].numel() ** 0.5
         sizes = (min(reach / norm, 1e3) if norm else 1.0, reach)
         changed = [
@@ -180,11 +185,20 @@ class _Probe:
             "elsewhere too (tied embeddings), or the model may be random even in eval mode"
         )
 
+    def _takes_own_types(self) -> bool:
+        """Tell whether the model runs on floats of another type than its weights, as one that normalises them may."""
+        backbone, like = self.backbone, self.backbone.first_weight
+        if needs_cast(self.call, like):
+            for reading in backbone.signature.readings(self.call):
+                with suppress(Exception):
+                    args, kwargs = convert(reading, like, backbone.wants_indices, Feeding(cast=False, clone=True))
+                    backbone.model(*args, **kwargs)
+                    return True
+        return False
+
     def _run(self, watcher: Any) -> tuple[Any, Any]:
-        # A model may overwrite its inputs, and the batch is still to be counted.
-        call = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, self.call)
         try:
-            return self.backbone.call(call, watcher)
+            return self.backbone.call(self.call, self.feeding, watcher)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -30,6 +30,7 @@ class Survey(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         self._names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+        self.writes_inputs = False
         self._nodes = WeakIdKeyDictionary()
         self._parents: list[list[int]] = []
         self._layers: dict[int, Layer | None] = {}
@@ -39,6 +40,9 @@ class Survey(TorchFunctionMode):
         result = func(*args, **kwargs)
         target = overwritten(func, args, kwargs)
         written = tensors(result) if target is None else [t for t in (target, target._base) if t is not None]
+        if target is not None:
+            base = target if target._base is None else target._base
+            self.writes_inputs |= base not in self._nodes and id(base) not in self._names
         if written:
             node = len(self._parents)
             self._parents.append([self._nodes[t] for t in tensors((args, kwargs, written)) if t in self._nodes])

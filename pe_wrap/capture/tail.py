@@ -38,7 +38,7 @@ class Tail:
     """One batch's steps after the head."""
 
     def __init__(self, tape: Tape, result: Tensor, shape: torch.Size, traced: bool = False) -> None:
-        self._tape, self._result, self._shape = tape, result.reshape(shape), shape
+        self._tape, self._given, self._result, self._shape = tape, result, result.reshape(shape), shape
         # A runtime for exported graphs may lack the float64 version of a step.
         self._replay = tape.replayer(result, at_least_float32(result.dtype) if traced else widest(tape.output.device))
         self._layout = Layout.of(tape.output, tape.axis)
@@ -59,8 +59,7 @@ class Tail:
             raise self._not_linear()
         for link in (None, *_LINKS):
             if self._gives_result(replace(found, link=link)):
-                logits, own = self._logits(found), as_rows(self._tape.output, self._tape.axis)
-                plain = logits.shape == own.shape and torch.equal(logits.nan_to_num(), own.to(logits).nan_to_num())
+                plain = self._tape.is_head_output(self._given)
                 return replace(found, link=link, plain=plain, shifted=bool(self._at_zero.any()))
         raise self._not_linear()
 
@@ -73,6 +72,12 @@ class Tail:
         if checked:
             if not self._is_linear(head, 1.0) or not self._gives_result(head):
                 raise self._not_linear()
+            if self._at_zero.isinf().any() and self._tape.output.isfinite().all():
+                raise Unexplained("a mask of infinities is added to its output")
+            if head.plain and not self._changes_nothing(head):
+                raise Unexplained(
+                    "steps follow it that did not when it was fitted. If the model has changed, fit again"
+                )
             rowwise = self._is_rowwise(head)
         dtype = at_least_float32(self._tape.output.dtype)
         mean = as_rows(self._result, head.axis) if head.link is None else self._logits(head).to(dtype)
@@ -139,8 +144,7 @@ class Tail:
     def _push(self, head: Head, columns: Tensor) -> Tensor:
         """Apply P to (head's rows, k). Each replay carries C columns, one through each output."""
         offset, pushed = self._offset(head), []
-        # In float32, a large offset would swallow the digits of a small response.
-        gain = 1.0 if self._replay.dtype == torch.float64 else 2.0**20
+        gain = 2.0**20  # A large offset would swallow the digits of a small response.
         for part in columns.to(self._replay.dtype).split(head.outputs, dim=1):
             values = F.pad(part, (0, head.outputs - part.shape[1]))
             if head.units is not None:
@@ -164,6 +168,10 @@ class Tail:
         before, after = self._run(head, output), self._run(head, output + by_row * by_unit)
         rounding = before.abs() + self._offset(head).abs() * (1 + by_output.abs())
         return self._agree(after - before, expected, rounding)
+
+    def _changes_nothing(self, head: Head) -> bool:
+        found, own = self._logits(head), as_rows(self._tape.output, self._tape.axis)
+        return found.shape == own.shape and torch.allclose(found, own.to(found), rtol=0, atol=0, equal_nan=True)
 
     def _is_rowwise(self, head: Head) -> bool:
         if len(self._offset(head)) != self._inputs:

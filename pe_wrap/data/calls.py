@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .nested import common_length, is_array, is_table, leaves, map_leaves, to_tensor
+from .nested import common_length, is_array, leaves, map_leaves, rebuilt, to_tensor
 
 Unpack = Callable[[Any], tuple[Any, Any]]
 
@@ -62,20 +63,17 @@ class Signature:
             any_keyword=any(p.kind == p.VAR_KEYWORD for p in parameters),
         )
 
-    def split(self, batch: Any, unpack: Unpack | None) -> tuple[Call, Any]:
-        """Return a batch's inputs, and its targets or None."""
+    def split(self, batch: Any, unpack: Unpack | None, fitted_inputs: int = 1) -> tuple[Call, Any]:
+        """Return a batch's inputs, and its targets or None. The training batches had `fitted_inputs` inputs."""
         if unpack is not None:
-            pair = unpack(batch)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise ValueError(f"unpack must return (inputs, targets); it returned {type(pair).__name__}.")
-            return Call((pair[0],), {}), pair[1]
+            return _unpacked(batch, unpack)
         if isinstance(batch, Mapping):
             return Call((batch,), {}), targets_in(batch)
         if not isinstance(batch, tuple | list):
             return Call((batch,), {}), None
         if not batch:
             raise ValueError(f"A batch has no items. {UNPACK_REMEDY}")
-        inputs = self._count_inputs(batch)
+        inputs = fitted_inputs if len(batch) == fitted_inputs else self._count_inputs(batch)
         targets = batch[inputs] if inputs < len(batch) else None
         if isinstance(targets, Mapping):
             targets = next(iter(targets.values())) if len(targets) == 1 else targets_in(targets)
@@ -84,14 +82,16 @@ class Signature:
     def readings(self, call: Call) -> list[Call]:
         """List the ways to hand `call` to the model, the likeliest first."""
         if call.kwargs or len(call.args) != 1:
-            return [Call(call.args, self.without_targets(call.kwargs))]
+            # A keyword that the user spelt out is an input if the model names it. Hugging Face's would add a loss.
+            withheld = {key for key in TARGET_KEYS if key not in self.keywords or key == "labels"} - set(self.required)
+            return [Call(call.args, {key: value for key, value in call.kwargs.items() if key not in withheld})]
         (only,) = call.args
         if isinstance(only, Mapping):
             return self._mapping_readings(self.without_targets(only))
         if isinstance(only, tuple | list) and len(only) >= len(self.required):
             spread = Call(tuple(only), {})
             if self.any_positional or len(only) <= len(self.required) + len(self.optional):
-                return [spread] if len(self.required) > 1 else [spread, call]
+                return [spread] if len(self.required) > 1 else [call, spread]
         return [call]
 
     def _count_inputs(self, batch: tuple[Any, ...] | list[Any]) -> int:
@@ -104,22 +104,31 @@ class Signature:
             return required
         # The items between could be optional inputs, or the targets followed by extras. Only a mask gives itself away.
         between = batch[required:-1]
-        if len(between) <= len(self.optional) and all(map(_is_mask, self.optional, between)):
+        masks = len(between) <= len(self.optional) and all(map(_is_mask, self.optional, between))
+        if masks and not (_is_mask("mask", batch[-1]) and batch[-1].shape == between[-1].shape):
             return len(batch) - 1
         raise ValueError(
             f"A batch has {len(batch)} items, and the model's forward has optional inputs, so it is not clear "
             f"which items are inputs and which the targets. {UNPACK_REMEDY}"
         )
 
-    def without_targets(self, mapping: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in mapping.items() if k not in TARGET_KEYS or k in self.required}
+    def without_targets(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Drop the targets from a batch, unless the model cannot run without them."""
+        return rebuilt(mapping, {k: v for k, v in mapping.items() if k not in TARGET_KEYS or k in self.required})
 
-    def _mapping_readings(self, inputs: dict[str, Any]) -> list[Call]:
+    def _mapping_readings(self, inputs: Mapping[str, Any]) -> list[Call]:
         named = {k: v for k, v in inputs.items() if k in self.keywords}
         readings = []
         if named.keys() >= set(self.required):
-            readings += [Call((), inputs)] if self.any_keyword else []
+            readings += [Call((), dict(inputs))] if self.any_keyword else []
             readings += [Call((), named)] if named else []
+        if named and not self.any_keyword and (unfilled := [name for name in self.optional if name not in named]):
+            unused = [k for k, v in inputs.items() if k not in named and "mask" in str(k) and is_array(v)]
+            if unused:
+                message = (
+                    f"The model takes no {unused[0]!r}, so it runs without it. Its optional inputs are {unfilled}."
+                )
+                warnings.warn(message, stacklevel=2)
         if len(self.required) <= 1 and not (named and readings):
             arrays = [v for v in inputs.values() if is_array(v)]
             readings += [Call((arrays[0],), {})] if len(arrays) == 1 else []
@@ -129,25 +138,6 @@ class Signature:
                 f"The model's forward needs {list(self.required)}, but the batch has {list(inputs)}. {UNPACK_REMEDY}"
             )
         return readings
-
-
-def convert(call: Call, like: Tensor, wants_indices: bool) -> Call:
-    """Turn arrays into tensors on the device of `like`, and floats into its type.
-
-    A table of whole numbers becomes floats too, unless the model `wants_indices`.
-    """
-
-    def convert_leaf(leaf: Any) -> Any:
-        if not is_array(leaf):
-            return leaf
-        tensor = to_tensor(leaf)
-        cast = tensor.is_floating_point() or (is_table(leaf) and not wants_indices)
-        dtype = like.dtype if cast else tensor.dtype
-        if tensor.dtype == dtype and tensor.device == like.device:
-            return tensor
-        return tensor.to(like.device, dtype, non_blocking=like.is_cuda)
-
-    return map_leaves(convert_leaf, call)
 
 
 def target_tensor(targets: Any) -> Tensor | None:
@@ -164,6 +154,21 @@ def target_tensor(targets: Any) -> Tensor | None:
 
 def targets_in(mapping: Mapping[str, Any]) -> Any:
     return next((mapping[key] for key in TARGET_KEYS if key in mapping), None)
+
+
+def _unpacked(batch: Any, unpack: Unpack) -> tuple[Call, Any]:
+    """Apply `unpack`, except to a bare array that it would cut into single rows: that is a batch without targets."""
+    try:
+        pair = unpack(batch)
+    except (ValueError, LookupError, TypeError):
+        if not is_array(batch):
+            raise
+        return Call((batch,), {}), None
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise ValueError(f"unpack must return (inputs, targets); it returned {type(pair).__name__}.")
+    if is_array(batch) and all(len(leaf.shape) < len(batch.shape) for leaf in leaves(pair[0]) if is_array(leaf)):
+        return Call((batch,), {}), None
+    return Call((pair[0],), {}), pair[1]
 
 
 def _is_mask(name: str, item: Any) -> bool:

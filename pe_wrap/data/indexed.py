@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from .. import options
+from ..borrowing import borrowed_randomness
 from .calls import TARGET_KEYS, Signature, Unpack, targets_in
-from .nested import map_leaves, to_tensor
-from .sources import count_rows, is_columns, is_dataset
+from .nested import map_leaves, tensors, to_tensor
+from .sources import count_rows, is_columns, is_dataset, with_array_targets
 
 
 def with_weights(dataset: Any, weights: Any) -> Dataset[tuple[Any, Any, Tensor]]:
@@ -49,6 +50,11 @@ class Indexed:
         dataset = _indexable(data.dataset, name, in_loader=True)
         if data.batch_sampler is None:
             raise ValueError(f"Weights belong to rows, but {name} has batch_size=None. Let the loader do the batching.")
+        if data.collate_fn is not default_collate and _reorders(data.collate_fn, dataset):
+            raise ValueError(
+                f"Weights belong to rows, but the collate_fn of {name} reorders them. Keep their order; "
+                "pack_padded_sequence takes enforce_sorted=False."
+            )
         return cls(dataset, data.batch_size or batch_size, data)
 
     def in_order(self) -> DataLoader[Any]:
@@ -136,6 +142,7 @@ class _WeightedCollate:
 
 
 def _indexable(data: Any, name: str, in_loader: bool = False) -> Any:
+    data = with_array_targets(data)
     if not in_loader and is_columns(data):
         return _Columns(data, name)
     if isinstance(data, IterableDataset) or not isinstance(data, Sized) or not (in_loader or is_dataset(data)):
@@ -144,6 +151,16 @@ def _indexable(data: Any, name: str, in_loader: bool = False) -> Any:
             f"an (X, y) pair; got {type(data).__name__}."
         )
     return data
+
+
+def _reorders(collate: Callable[[list[Any]], Any], dataset: Any) -> bool:
+    """Tell whether collating some rows backwards gives the same rows, but not backwards."""
+    with borrowed_randomness():
+        items = [dataset[index] for index in range(0, len(dataset), max(1, len(dataset) // 7))][:7]
+        both = (tensors(collate(list(order))) for order in (items, items[::-1])) if items else ([], [])
+        pairs = [(a, b) for a, b in zip(*both, strict=False) if a.shape[:1] == b.shape[:1] == (len(items),)]
+    sums = ([t.double().reshape(len(t), -1).sum(1) for t in pair] for pair in pairs)
+    return any(torch.equal(a.sort().values, b.sort().values) and not torch.equal(a, b.flip(0)) for a, b in sums)
 
 
 def _whole_item(item: Any) -> tuple[Any, ...]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 
 def is_array(value: Any) -> bool:
@@ -41,12 +43,20 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, Mapping):
-        return {key: map_leaves(function, item) for key, item in value.items()}
+        return rebuilt(value, {key: map_leaves(function, item) for key, item in value.items()})
     if type(value) in (list, tuple):
         return type(value)([map_leaves(function, item) for item in value])
-    if isinstance(value, tuple) and hasattr(value, "_make"):
+    if isinstance(value, tuple) and hasattr(value, "_make") and not isinstance(value, PackedSequence):
         return value._make(map_leaves(function, item) for item in value)
     return function(value)
+
+
+def rebuilt(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """Put `items` in a mapping of the original's class, which a model may read by attribute, if it can be built."""
+    if type(original) is not dict:
+        with suppress(TypeError):
+            return type(original)(items)  # type: ignore[call-arg]
+    return items
 
 
 def leaves(value: Any) -> Iterator[Any]:

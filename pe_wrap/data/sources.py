@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from .nested import common_length, is_array, leaves, take_rows
+from .nested import common_length, is_array, leaves, take_rows, to_tensor
 
 
 def batches(data: Any, batch_size: int, name: str) -> tuple[Iterable[Any], int | None]:
     """Return the batches of `data`, and their number if it is known."""
+    data = with_array_targets(data)
     if is_columns(data):
         rows = count_rows(data, name)
         starts = range(0, rows, batch_size)
@@ -27,6 +29,12 @@ def batches(data: Any, batch_size: int, name: str) -> tuple[Iterable[Any], int |
         return data, len(data) if isinstance(data, Sized) else None
     except TypeError:  # A loader over an IterableDataset has __len__ but no length.
         return data, None
+
+
+def with_array_targets(data: Any) -> Any:
+    """Turn the `y` of an `(X, y)` pair into an array if it is a list of numbers."""
+    pair = isinstance(data, tuple) and len(data) == 2 and is_array(data[0]) and isinstance(data[1], list)
+    return (data[0], np.asarray(data[1])) if pair and not any(map(is_array, leaves(data[1]))) else data
 
 
 def count_rows(columns: Any, name: str) -> int:
@@ -52,7 +60,8 @@ def is_columns(data: Any) -> bool:
     if not all(map(is_array, leaves(data))):
         return False
     # A list of arrays is a list of batches without targets, unless it looks like [X, y].
-    like_a_pair = len(data) <= 3 and common_length(data) is not None and len({_kind(item) for item in data}) > 1
+    differ = len({_kind(item) for item in data}) > 1 or (len(data) == 2 and _is_0_or_1(data[1]) > _is_0_or_1(data[0]))
+    like_a_pair = len(data) <= 3 and common_length(data) is not None and differ
     return isinstance(data, tuple) or like_a_pair
 
 
@@ -68,6 +77,10 @@ def is_dataset(data: Any) -> bool:
 def is_stream(data: Any) -> bool:
     """Tell whether an argument of `predict` is a source of batches and not itself a batch."""
     return isinstance(data, DataLoader | Dataset | Iterator)
+
+
+def _is_0_or_1(array: Any) -> bool:
+    return is_array(array) and bool(to_tensor((array == 0) | (array == 1)).all())
 
 
 def _kind(item: Any) -> Any:

@@ -29,6 +29,7 @@ def read_records(engine: Engine, data: Any, name: str, labelled: bool) -> Record
     """Run every backbone once over `data`."""
     mixture, check = engine.mixture, FiniteCheck()
     parts: dict[str, Pile] = defaultdict(Pile)
+    plain_noise = (engine.calibration.plain_noise if engine.calibration else engine.fitted.noise).to(mixture.noise)
     with engine.reading():
         for batch in engine.reader(data, name):
             features = engine.features(batch.call)
@@ -39,7 +40,7 @@ def read_records(engine: Engine, data: Any, name: str, labelled: bool) -> Record
                 for rows in chunks(kept, mixture.chunk_rows):
                     moments = mixture.gaussians.moments(features, rows, engine.calibration is not None)
                     values = None if targets is None else targets.values[rows].to(moments.mean)
-                    for method, record in _methods(mixture, moments, values):
+                    for method, record in _methods(mixture, plain_noise, moments, values):
                         parts[method].add({key: value.flatten() for key, value in record.items()})
     check.flush()
     if not parts:
@@ -47,11 +48,12 @@ def read_records(engine: Engine, data: Any, name: str, labelled: bool) -> Record
     return {method: {key: value.cpu() for key, value in pile.result().items()} for method, pile in parts.items()}
 
 
-def _methods(mixture: Mixture, moments: Moments, targets: Tensor | None) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def _methods(
+    mixture: Mixture, plain_noise: Tensor, moments: Moments, targets: Tensor | None
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
     task, draws = mixture.task, mixture.draws(moments)
     yield OURS, _record(task, draws, mixture.weights, mixture.summarise(moments, draws), targets)
-    # Regression members without a variance of their own borrow the ensemble's noise level.
-    noise = noise_of(task, moments, torch.ones_like(mixture.noise) if moments.variance.shape[-1] else mixture.noise)
+    noise = noise_of(task, moments, torch.ones_like(mixture.noise) if moments.variance.shape[-1] else plain_noise)
     members = {f"member {i}": slice(i, i + 1) for i in range(len(moments.mean))}
     for method, some in {PLAIN: slice(None), **members}.items():
         mean = moments.mean[some]

@@ -39,13 +39,13 @@ def add_residuals(sums: Sums, means: Tensor, targets: Tensor, weights: Tensor) -
         sums["slopes"] += (responsibilities * (squares - mean).square()).sum((0, 1)) * halved_precisions
 
 
-def shared_noise(sums: Sums, rows: int) -> Tensor:
-    """Return σ² for each output."""
+def shared_noise(sums: Sums, rows: int, dtype: torch.dtype) -> Tensor:
+    """Return σ² for each output of models that compute in `dtype`."""
     from scipy.interpolate import CubicHermiteSpline
 
-    # A perfect fit would give σ = 0 and infinite curvature.
-    floor = 1e-12 * sums["targets"].cpu()[:, None] / rows + 1e-30
-    values = sums["residuals"].cpu() / rows + floor
+    # A perfect fit would give σ = 0 and infinite curvature, so the outputs' rounding is the least noise.
+    floor = torch.finfo(dtype).eps ** 2 * sums["targets"].cpu()[:, None] / rows + 1e-30
+    values = torch.maximum(sums["residuals"].cpu() / rows, floor)
     grid, found = _GRID.numpy(), []
     for logs, slopes in zip(values.log().numpy(), (sums["slopes"].cpu() / rows / values).numpy(), strict=True):
         curve = CubicHermiteSpline(grid, logs - grid, slopes - 1, extrapolate=False)

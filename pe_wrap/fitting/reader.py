@@ -12,6 +12,7 @@ from torch import Tensor
 from ..capture.backbone import Backbone
 from ..capture.features import HeadFeatures
 from ..data.calls import Call, Signature, Unpack, target_tensor
+from ..data.nested import tensors
 from ..data.sources import batches
 from ..progress import with_progress
 from ..tasks import Targets, Task
@@ -33,20 +34,32 @@ class Batch(NamedTuple):
                 f"There are no targets in {self.where}. Give (inputs, targets) batches, or pass unpack= to say "
                 "where they are."
             )
+        if task.coupled and raw.ndim == 2 and len(features.layout.positions) == 2 and self._copies_an_input(raw):
+            raise ValueError(
+                f"In {self.where}, the labels equal the input tokens, as for a language model that shifts them "
+                "itself. Give each position the next token as its label, and -100 to the last."
+            )
         try:
             return task.read_targets(raw, features.layout, features.mean.shape[1], guessed)
         except ValueError as error:
             raise ValueError(f"In {self.where}, {error}.") from None
 
+    def _copies_an_input(self, labels: Tensor) -> bool:
+        counted = labels != IGNORED
+        ids = (t for t in tensors(self.call) if t.shape == labels.shape and t.is_cpu and not t.is_floating_point())
+        return len(labels[counted].unique()) > 2 and any(
+            torch.equal(t[counted].long(), labels[counted].long()) for t in ids
+        )
+
     def kept_positions(self, task: Task, features: HeadFeatures) -> Tensor:
         """Return the indices of the rows not marked as ignored, where targets are optional and may be foreign."""
         rows = torch.arange(len(features.mean))
         try:
-            return rows if task.name == "regression" else self.read_targets(task, features).indices()
+            return self.read_targets(task, features).indices()
         except (ValueError, TypeError):
             # Labels of other classes, or none at all. Padding is still marked as it is anywhere.
             labels = self.targets
-            marked = isinstance(labels, Tensor) and labels.numel() == len(rows)
+            marked = task.name != "regression" and isinstance(labels, Tensor) and labels.numel() == len(rows)
             return rows[labels.cpu().flatten().long() != IGNORED] if marked else rows
 
 
@@ -58,11 +71,12 @@ class Reader:
     unpack: Unpack | None
     batch_size: int
     progress: bool | None
+    fitted_inputs: int = 1
 
     def __call__(self, data: Any, name: str, keep_empty: bool = False) -> Iterator[Batch]:
         source, total = batches(data, self.batch_size, name)
         for number, item in enumerate(with_progress(source, name, total, self.progress)):
-            call, targets = self.signature.split(item, self.unpack)
+            call, targets = self.signature.split(item, self.unpack, self.fitted_inputs)
             if keep_empty or not call.is_empty():
                 yield Batch(call, targets, f"batch {number} of {name}")
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..capture.backbone import WRAP_REMEDY, Backbone
-from ..capture.features import HeadFeatures, moved
+from ..capture.features import ALL, HeadFeatures, moved
 from ..capture.fingerprint import digest
 from ..capture.head import Head
 from ..capture.probe import find_head
@@ -33,6 +33,7 @@ class _Plan(NamedTuple):
     task: str
     heads: list[Head]
     double: bool
+    inputs: int
 
 
 class TrainingPass:
@@ -75,10 +76,12 @@ class TrainingPass:
                 self._start(plan)
         collective.add_up(t for sums in (self._noise, *(m.sums for m in self._members)) for t in sums.values())
         with collective.together():
-            noise = shared_noise(self._noise, rows) if self._noise else torch.ones(plan.heads[0].outputs).double()
+            noise = torch.ones(plan.heads[0].outputs, dtype=torch.float64)
+            if self._noise:
+                noise = shared_noise(self._noise, rows, torch.float64 if plan.double else torch.float32)
             first_seed = self._shared.seed + len(self._earlier)
             members = [m.finish(rows, noise, first_seed + i, digests[i]) for i, m in enumerate(self._members)]
-        return Fit(plan.task, tuple(members), noise, plan.double)
+        return Fit(plan.task, tuple(members), noise, plan.double, plan.inputs)
 
     def _add(self, batch: Batch) -> None:
         if self._plan is not None:
@@ -100,7 +103,8 @@ class TrainingPass:
         if self._noise and targets is not None:
             device = self._noise["targets"].device
             means = torch.stack([moved(found.mean, torch.float64, device) for found in features])
-            add_residuals(self._noise, means, targets.values.to(device), self._weights)
+            rows = ALL if targets.kept is None else targets.kept
+            add_residuals(self._noise, means[:, rows], targets.values[rows].to(device), self._weights)
 
     def _decide(self, heads: list[Head], features: list[HeadFeatures], batch: Batch) -> _Plan:
         link = next((head.link for head in heads if head.link), None)
@@ -130,7 +134,7 @@ class TrainingPass:
         unsupported = (self._shared.backend, self._shared.structure, TASKS[name].likelihood)
         if unsupported == ("backpack", "kron", "bernoulli"):
             raise ValueError(f"BackPACK has no Kronecker factors for the task {name!r}. Use the default backend.")
-        return _Plan(name, heads, all(found.mean.dtype == torch.float64 for found in features))
+        return _Plan(name, heads, all(found.mean.dtype == torch.float64 for found in features), len(batch.call.args))
 
     def _start(self, plan: _Plan) -> _Plan:
         self._members = [

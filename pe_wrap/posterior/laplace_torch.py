@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..capture.borrowing import borrowed_randomness
+from ..borrowing import borrowed_randomness
 from ..tasks import Task
 from .base import Curvature, Sums
 

@@ -41,9 +41,9 @@ def calibrate(
     fit, task, like = gaussians.fit, gaussians.task, gaussians.like
     points = torch.stack([member.points for member in fit.members])
     weights = weights.to(widest(like.device)).to(like.device)
-    sampler, temperature, noise = gaussians.sampler(points), 1.0, fit.noise
+    sampler, temperature, noise, plain_noise = gaussians.sampler(points), 1.0, fit.noise, fit.noise
     if task.name == "regression":
-        spread, noise = _fit_noise(gaussians, moments, targets, weights)
+        spread, noise, plain_noise = _fit_noise(gaussians, moments, targets, weights)
     else:
         spread, temperature = _Search(gaussians, sampler, moments, targets, weights).run(nll_slack)
     epistemic, level = [], noise.to(like.dtype).to(like.device)
@@ -54,7 +54,7 @@ def calibrate(
         )
         epistemic.append(task.log_epistemic(task.summarise(draws, weights)["epistemic"]))
     novelty = Novelty.fit(torch.cat(epistemic), mix(moments.distance, weights))
-    return Calibration(prior_factor(task.name), spread, temperature, noise, novelty, nll_slack)
+    return Calibration(prior_factor(task.name), spread, temperature, noise, plain_noise, novelty, nll_slack)
 
 
 class _Search:
@@ -137,37 +137,37 @@ class _Search:
         return max(float(torch.cat(terms).cpu().double().mean()), 0.0)
 
 
-def _fit_noise(gaussians: Gaussians, moments: Moments, targets: Tensor, weights: Tensor) -> tuple[float, Tensor]:
-    """Return the spread and the (C,) noise of the best mixture NLL. The spread stays 1 unless that clearly loses."""
-    task = gaussians.task
-    moments, targets, weights = (
-        Moments(*(t.cpu().double() for t in moments)),
-        targets.cpu().double(),
-        weights.cpu().double(),
-    )
+def _fit_noise(
+    gaussians: Gaussians, moments: Moments, targets: Tensor, weights: Tensor
+) -> tuple[float, Tensor, Tensor]:
+    """Return the spread and the (C,) noise of the best mixture NLL, and the best noise for the plain ensemble."""
+    task, moments = gaussians.task, Moments(*(tensor.cpu().double() for tensor in moments))
+    targets, weights = targets.cpu().double(), weights.cpu().double()
     unit = noise_of(task, moments, torch.ones_like(targets[0]))
     assert unit is not None
-    # A single member's error bounds the noise, since the mixture adds variance of its own.
-    errors = (moments.mean - targets).square() + 1e-12 * targets.square() + 1e-30
-    ceiling = mix(errors / unit, weights).mean(0).log() + 2
+    errors = (moments.mean - targets).square() + (torch.finfo(gaussians.fit.dtype).eps * targets).square() + 1e-30
 
-    def best_noise(spread: float) -> tuple[float, Tensor]:
+    def best_noise(spread: float, weights: Tensor, lowest: Tensor | None = None) -> tuple[float, Tensor]:
         offsets = spread * moments.roots[..., None]
 
         def nll(log_noise: Tensor) -> Tensor:
             return task.nll(Draws(moments.mean, offsets, unit * log_noise.exp()), weights, targets).sum(0)
 
-        log_noise = _minimise(nll, ceiling - 16, ceiling)
+        # The members' own errors bound the noise, since the mixture adds variance.
+        highest = mix(errors / unit, weights).mean(0).log() + 2
+        log_noise = _minimise(nll, highest - 20 if lowest is None else lowest.log(), highest)
         return float(nll(log_noise).sum()), log_noise.exp()
 
-    spread, (loss, noise) = 1.0, best_noise(1.0)
+    # The likelihood can hardly tell noise from posterior variance, and would let the second swallow the first. So
+    # the noise is kept above a share of what it is without the posterior, and then above a share of that result.
+    loss, noise = best_noise(1.0, weights, best_noise(0.0, weights)[1] / 4)
     # Two nats is the usual bar for one more parameter: a likelihood-ratio test at 5%.
-    loss -= 2
+    spread, loss, lowest = 1.0, loss - 2, noise * 0.75
     for other in _REGRESSION_SPREADS:
-        other_loss, other_noise = best_noise(other)
+        other_loss, other_noise = best_noise(other, weights, lowest)
         if other_loss < loss:
             spread, loss, noise = other, other_loss, other_noise
-    return spread, noise
+    return spread, noise, best_noise(0.0, torch.full_like(weights, 1 / len(weights)))[1]
 
 
 def _minimise(function: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
@@ -177,7 +177,7 @@ def _minimise(function: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -
     best, step = grid.gather(0, index[None])[0], (high - low) / 8
     for _ in range(12):
         step = step / 2
-        for point in (best - step, best + step):
+        for point in (torch.maximum(best - step, low), best + step):
             found = function(point)
             best, values = torch.where(found < values, point, best), torch.minimum(found, values)
     return best

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..capture.features import Layout
-from .base import Draws, Targets, Task, mix, per_output
+from .base import IGNORED, Draws, Targets, Task, kept_rows, mix, per_output
 
 
 class Regression(Task):
@@ -20,7 +20,8 @@ class Regression(Task):
         values = per_output(targets, layout, outputs).double()
         if not values.isfinite().all():
             raise ValueError("the targets hold NaN or infinity. Drop those rows")
-        return Targets(values)
+        # For a whole row, −100 is a value like any other. Among tokens or pixels it marks padding.
+        return Targets(values, kept_rows((values == IGNORED).all(1)) if len(layout.positions) > 1 else None)
 
     def hessian(self, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Take the noise as 1 unless the member predicts it. The sums are rescaled once it is known."""

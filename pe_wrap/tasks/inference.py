@@ -35,8 +35,10 @@ def infer_task(features: HeadFeatures, link: str | None, targets: Tensor | None)
         return yes_or_no
     if link is not None:
         raise _ask("the model ends in a sigmoid, but the targets are not 0 or 1")
-    if (values.abs() == 1).all():
-        raise _ask("the targets are −1 and 1, and binary labels must be 0 and 1")
+    distinct = values[values != IGNORED].unique()
+    coded = len(distinct) == 2 or set(distinct.tolist()) == {-1, 0, 1}
+    if coded and (distinct % 1 == 0).all() and values.numel() >= 8:
+        raise _ask(f"the targets take only the values {values.unique().tolist()}, and yes-or-no labels must be 0 and 1")
     if ((values >= 0) & (values <= 1)).all() and (mean.sigmoid() - values).norm() < (mean - values).norm():
         raise _ask("the targets lie between 0 and 1, so they could be soft labels or real values")
     return "regression"

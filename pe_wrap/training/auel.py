@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
 from collections.abc import Callable
@@ -10,20 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from .. import arguments
 from .. import options as check
+from ..borrowing import borrowed_randomness
 from ..capture.backbone import Backbone
-from ..capture.borrowing import borrowed_randomness
+from ..data.calls import target_tensor
 from ..data.indexed import Indexed
 from ..engine import Engine
 from ..ensemble import ProbabilisticEnsemble, engine_of
 from .checkpoints import Checkpoints
 from .row_weights import RunningUncertainty, auel_weights
-from .trainer import Trainer, check_reusable
-
-Train = Callable[[nn.Module, DataLoader[Any]], Any]
+from .trainer import Train, Trainer, check_reusable, run_trainer
 
 
 def train_auel(
@@ -71,18 +70,21 @@ def train_auel(
     data, seed = Indexed.of(train_data, blank.shared.batch_size, "train_data"), blank.shared.seed
     settings: dict[str, Any] = {"a": a, "seed": seed, "rows": len(data.dataset), "batch_size": data.batch_size}
     settings |= {"epochs": epochs, "learning_rate": learning_rate, "structure": blank.shared.structure}
-    checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, settings)
+    checkpoints = None
 
     growing = _Growing(blank, data, a)
     for index in range(n_members):
         with borrowed_randomness(1000 * seed + index):
             member = growing.newcomer(make_model(), device)
             model = member.backbones[0].given
+            if checkpoint_dir is not None and checkpoints is None:
+                checkpoints = Checkpoints(checkpoint_dir, settings | {"targets": _first_targets(member, data)})
             if not (checkpoints and checkpoints.restore(index, model)):
-                probed = growing.probe(member)
+                probed = growing.probe(member, val_data)
+                # The ensemble must be for the task whose loss trains it, whatever a shuffled batch suggests later.
+                member = replace(member, shared=replace(member.shared, task=probed.fitted.task))
                 loader = data.for_training(growing.weights(), member.backbones[0].signature, blank.unpack)
-                with torch.enable_grad():
-                    (train or Trainer(probed, val_data, learning_rate, epochs, 2000, 10))(model, loader)
+                run_trainer(train or Trainer(probed, val_data, learning_rate, epochs, 2000, 10), model, loader)
             growing.add(member)
             if checkpoints:
                 checkpoints.save(index, model)
@@ -106,14 +108,23 @@ class _Growing:
         if any(model is member.backbones[0].given for member in self._members):
             raise ValueError("make_model returned the same model twice. It must build a fresh one on each call.")
         backbone = Backbone(model if device is None else model.to(device), index, blank.shared.variance)
-        shared = replace(blank.shared, seed=blank.shared.seed + index)
+        task = self._members[0].fitted.task if self._members else blank.shared.task
+        shared = replace(blank.shared, task=task, seed=blank.shared.seed + index)
         return replace(blank, backbones=(backbone,), shared=shared, own=blank.own[index : index + 1], weights=_equal(1))
 
-    def probe(self, member: Engine) -> Engine:
-        """Fit the untrained model on one batch, which finds its head and task or refuses it before it is trained."""
-        quick = replace(member, own=(replace(member.own[0], prior_precision=1.0),), progress=False)
+    def probe(self, member: Engine, val_data: Any) -> Engine:
+        """Fit the untrained model, which finds its head and task, or refuses it before it is trained.
+
+        The first member reads all the data, so that a bad row or an unclear task is found before any training too.
+        """
+        quick = replace(member, own=(replace(member.own[0], prior_precision=1.0),))
         with borrowed_randomness():
-            return quick.refitted(itertools.islice(self._data.in_order(), 1))
+            if self._members:
+                return quick.refitted(itertools.islice(self._data.in_order(), 1))
+            probed = quick.refitted(self._data.as_given())
+            if val_data is not None:
+                probed.held_out(val_data, "val_data", calibrating=True)
+        return probed
 
     def add(self, member: Engine) -> None:
         """Fit the trained member."""
@@ -144,6 +155,14 @@ class _Growing:
         backbones = tuple(member.backbones[0] for member in self._members)
         fit = replace(first.fitted, members=tuple(member.fitted.members[0] for member in self._members))
         return replace(first, backbones=backbones, own=self._blank.own[:count], weights=_equal(count)).with_fit(fit)
+
+
+def _first_targets(member: Engine, data: Indexed) -> str:
+    """Hash the first batch's targets, to tell one data set from another. Inputs may differ by rounding."""
+    with borrowed_randomness(0):
+        batch = next(replace(member.reader, progress=False)(data.in_order(), "train_data"), None)
+    targets = None if batch is None else target_tensor(batch.targets)
+    return hashlib.sha256(b"" if targets is None else targets.float().numpy().tobytes()).hexdigest()
 
 
 def _equal(count: int) -> Tensor:

@@ -6,17 +6,14 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from .. import options
+from ..borrowing import borrowed_randomness
 from ..capture.backbone import Backbone
-from ..capture.borrowing import borrowed_randomness
 from ..data.indexed import Indexed
 from ..engine import NLL_SLACK
 from ..ensemble import ProbabilisticEnsemble, engine_of
-from .auel import Train
 from .row_weights import assignment_weights
-from .trainer import Trainer, check_reusable
+from .trainer import Train, Trainer, check_reusable, run_trainer
 
 
 def refine_members(
@@ -57,9 +54,9 @@ def refine_members(
     copies = tuple(Backbone(copy.deepcopy(b.model), i, b.variance) for i, b in enumerate(engine.backbones))
     for index, (backbone, member) in enumerate(zip(copies, fit.members, strict=True)):
         alone = replace(engine, backbones=(backbone,), fit=replace(fit, members=(member,)))
-        with borrowed_randomness(1000 * seed + index), torch.enable_grad():
+        with borrowed_randomness(1000 * seed + index):
             loader = data.for_training(weights[index], backbone.signature, engine.unpack)
-            (train or Trainer(alone, val_data, learning_rate, epochs, 200, 1))(backbone.model, loader)
+            run_trainer(train or Trainer(alone, val_data, learning_rate, epochs, 200, 1), backbone.model, loader)
     with borrowed_randomness(seed):
         refined = replace(engine, backbones=copies).refitted(data.as_given())
         slack = engine.calibration.nll_slack if engine.calibration else NLL_SLACK

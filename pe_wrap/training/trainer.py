@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,12 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ..borrowing import unwrap
 from ..capture.outputs import VARIANCE_FORMS, follow, mean_and_spread
 from ..data.calls import Call, target_tensor
 from ..data.nested import common_length
 from ..engine import Engine
 from ..progress import with_progress
-from .loss import auel_loss, weighted_mean
+from .loss import auel_loss, regression_mean
+
+Train = Callable[[nn.Module, DataLoader[Any]], Any]
 
 _UNDO_LINK = {
     "softmax": lambda probs: probs.clamp(min=torch.finfo(probs.dtype).tiny).log(),
@@ -88,17 +91,29 @@ class Trainer:
         backbone, head = self.probed.backbones[0], self.probed.fitted.members[0].head
         if (values := target_tensor(targets)) is None:
             raise ValueError("Training needs targets. Give (inputs, targets) batches, or pass unpack=.")
-        output, _ = backbone.call(call, nullcontext)
+        output, _ = backbone.call(call, head.feeding, nullcontext)
         if backbone.variance is not None:
             mean, spread = mean_and_spread(output, head.path, 1 if head.axis == 1 else -1)
-            variance = VARIANCE_FORMS[backbone.variance](spread).reshape(mean.shape)
-            losses = F.gaussian_nll_loss(mean, values.to(mean).reshape(mean.shape), variance, reduction="none")
-            return weighted_mean(losses, None, weights)
+            variance = VARIANCE_FORMS[backbone.variance](spread)
+            mean = mean if head.axis else mean[..., None]
+            values = values.to(mean).reshape(mean.shape)
+            losses = F.gaussian_nll_loss(mean, values, variance.reshape(mean.shape), reduction="none")
+            return regression_mean(losses, values, weights)
         # In train mode some models return a tuple with auxiliary outputs, where in eval mode they return a tensor.
         result = follow(output[0] if isinstance(output, tuple) and not head.path else output, head.path)
         result = _UNDO_LINK[head.link](result) if head.link in _UNDO_LINK else result
         result = result[None] if result.ndim < head.ndim else result
+        result = result if head.axis else result[..., None]
         return auel_loss(result, values, weights, task=self.probed.fitted.task, class_dim=head.axis)
+
+
+def run_trainer(train: Train, model: nn.Module, loader: DataLoader[Any]) -> None:
+    """Call a trainer on a model in train mode, and insist that it trains that very model."""
+    with torch.enable_grad():
+        returned = train(model.train(), loader)
+    if isinstance(returned, nn.Module) and not any(module is unwrap(model) for module in returned.modules()):
+        raise ValueError("train returned another model. It must train the model that it is given, in place.")
+    model.eval()
 
 
 def check_reusable(val_data: Any) -> None:

@@ -54,7 +54,10 @@ def agnostic_bayes(
     if method == "student_t":
         # Identical models would make the marginal likelihood unbounded, so each group competes as one.
         distinct = matrix[:, np.unique(groups, return_index=True)[1]]
-        shares = _wins(StudentT.fit(distinct, ratio).draw, random, draws, len(seen))
+        shares, rivals = np.zeros(len(seen)), _in_reach(distinct)
+        shares[rivals] = (
+            _wins(StudentT.fit(distinct[:, rivals], ratio).draw, random, draws, len(seen)) if rivals.sum() > 1 else 1
+        )
     else:
         sampler = _bootstrap(matrix, ratio) if method == "bootstrap" else _bayesian_bootstrap(matrix, ratio, mass)
         shares = np.bincount(groups, _wins(sampler, random, draws, max(matrix.shape)))
@@ -74,6 +77,13 @@ def _checked(losses: Any, ratio: float) -> np.ndarray:
             "probabilities or compute it from log-probabilities."
         )
     return matrix
+
+
+def _in_reach(losses: np.ndarray) -> np.ndarray:
+    """Mark the models that could be the best. A diverged one would set the scale of the prior and blur the others."""
+    means, deviations = losses.mean(0), losses.std(0)
+    unit = max(deviations[means.argmin()], min(deviations[deviations > 0], default=0))
+    return means - means.min() <= 100 * unit
 
 
 def _wins(sampler: RiskSampler, random: np.random.Generator, draws: int, cost: int) -> np.ndarray:

@@ -19,7 +19,14 @@ def em_weights(log_likelihoods: Tensor, prior_rows: float | None) -> Tensor:
     to hold those members together, and few enough beside the real rows that a useless member loses its weight.
     """
     rows, members = log_likelihoods.shape
-    *_, weights = em_rounds(log_likelihoods, math.sqrt(rows) / members if prior_rows is None else prior_rows)
+    strength = math.sqrt(rows) / members if prior_rows is None else prior_rows
+    *_, weights = em_rounds(log_likelihoods, strength)
+    # In a regression even the prior's small share would let a wild member spoil the mean. So a member whose weight
+    # is almost all the prior's is dropped.
+    useful = weights * (rows + members * strength) >= 1.1 * strength
+    if not useful.all() and useful.any():
+        *_, rest = em_rounds(log_likelihoods[:, useful], strength)
+        weights = torch.zeros_like(weights).masked_scatter(useful, rest)
     return weights
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..data.nested import map_leaves
+from .data.nested import map_leaves
 
 
 class _EvalMode:

@@ -1,0 +1,80 @@
+"""Brings inputs to a model's device and type."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .calls import Call
+from .nested import is_array, is_table, leaves, map_leaves, to_tensor
+
+
+class Feeding(NamedTuple):
+    """What the probe learnt about how a model takes its inputs."""
+
+    cast: bool = True
+    """False if it takes floats of another type than its weights, and may need their precision."""
+    clone: bool = False
+    """Whether it writes into its inputs, which other members and the user still need."""
+
+
+def conversions(call: Call, like: Tensor, wants_indices: bool, feeding: Feeding) -> Iterator[Call]:
+    """Yield `call` with tensors on the device of `like`: the likeliest form, then any others that differ from it."""
+    yield convert(call, like, wants_indices, feeding)
+    arrays = [(leaf, to_tensor(leaf)) for leaf in leaves(call) if is_array(leaf)]
+    if not feeding.cast and needs_cast(call, like):
+        yield convert(call, like, wants_indices, feeding._replace(cast=True))
+    # Bytes are left out: they are images that have yet to be scaled.
+    if not wants_indices and any(leaf is not t and t.dtype in (torch.int32, torch.int64) for leaf, t in arrays):
+        yield convert(call, like, wants_indices, feeding, whole_numbers=True)
+    if not like.is_cpu and any(_may_be_lengths(tensor) for _, tensor in arrays):
+        yield convert(call, like, wants_indices, feeding, move_lengths=False)
+
+
+def needs_cast(call: Call, like: Tensor) -> bool:
+    """Tell whether any floats in `call` have another type than `like`."""
+    arrays = (to_tensor(leaf) for leaf in leaves(call) if is_array(leaf))
+    return any(tensor.is_floating_point() and tensor.dtype != like.dtype for tensor in arrays)
+
+
+def convert(
+    call: Call,
+    like: Tensor,
+    wants_indices: bool,
+    feeding: Feeding,
+    whole_numbers: bool = False,
+    move_lengths: bool = True,
+) -> Call:
+    """Turn arrays into tensors. A table of whole numbers becomes floats, unless the model `wants_indices`."""
+
+    def convert_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):  # Its batch sizes must stay on the CPU.
+            return leaf.to(like.device, like.dtype) if leaf.data.is_floating_point() else leaf.to(like.device)
+        if not is_array(leaf):
+            return convert_fields(leaf) if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type) else leaf
+        tensor = to_tensor(leaf)
+        numbers = (is_table(leaf) and not wants_indices) or (whole_numbers and tensor is not leaf)
+        dtype = like.dtype if (feeding.cast if tensor.is_floating_point() else numbers) else tensor.dtype
+        device = like.device if move_lengths or not _may_be_lengths(tensor) else tensor.device
+        if tensor.dtype == dtype and tensor.device == device and not feeding.clone:
+            return tensor
+        return tensor.to(device, dtype, non_blocking=device.type == "cuda", copy=True)
+
+    def convert_fields(record: Any) -> Any:
+        record = copy.copy(record)
+        for field in dataclasses.fields(record):
+            object.__setattr__(record, field.name, map_leaves(convert_leaf, getattr(record, field.name)))
+        return record
+
+    return map_leaves(convert_leaf, call)
+
+
+def _may_be_lengths(tensor: Tensor) -> bool:
+    """Tell whether it could be the lengths that `pack_padded_sequence` wants on the CPU."""
+    return tensor.ndim == 1 and tensor.dtype == torch.int64
