@@ -62,11 +62,11 @@ def main(rank, folder):
     attempt("order", lambda: wrap(case.models[:: -1 if rank else 1], train, process_group=group))
     attempt("widths", lambda: wrap(case.models[rank], train, process_group=group))
     results["after failures"] = summary(pe, case)
+    wrapped = [torch.nn.parallel.DistributedDataParallel(model) for model in case.models]
+    if rank == 0:  # Any collective call would be out of step with the other ranks.
+        results["alone"] = summary(wrap(wrapped, case.train, case.val), case)
     held_out.MAX_ROWS = 200
     results["capped"] = summary(pe.calibrate(val), case)
-    wrapped = [torch.nn.parallel.DistributedDataParallel(model) for model in case.models]
-    if rank == 0:  # Any collective call would wait for the other ranks for ever.
-        results["alone"] = summary(wrap(wrapped, case.train, case.val), case)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

@@ -103,6 +103,8 @@ ALL = slice(None)
 
 def take(tensor: Tensor, rows: Rows) -> Tensor:
     """Select rows, at no cost if they are `ALL`."""
+    if isinstance(rows, Tensor):  # Indexing would copy them to the device too, and wait for it.
+        rows = rows.to(tensor.device, non_blocking=tensor.is_cuda)
     return tensor if rows is ALL else tensor[rows]
 
 

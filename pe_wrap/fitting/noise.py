@@ -27,8 +27,8 @@ def noise_sum_shapes(outputs: int) -> dict[str, tuple[int, ...]]:
 
 def add_residuals(sums: Sums, means: Tensor, targets: Tensor, weights: Tensor) -> None:
     """Add rows with the members' outputs (N, B, C) and the targets (B, C)."""
-    halved_precisions = (-_GRID).exp().to(means.device) / 2
-    log_weights = weights.log().to(means.device)[:, None, None, None]
+    given = (targets, (-_GRID).exp() / 2, weights.log()[:, None, None, None])
+    targets, halved_precisions, log_weights = (t.to(means.device, non_blocking=means.is_cuda) for t in given)
     sums["targets"] += targets.square().sum(0)
     for squares in (
         (means - targets).square()[..., None].split(max(1, 2**17 // (len(means) * sums["slopes"].numel())), 1)

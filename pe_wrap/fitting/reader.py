@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..capture.backbone import Backbone
-from ..capture.features import HeadFeatures
+from ..capture.features import HeadFeatures, take
 from ..data.calls import Call, Signature, Unpack, target_tensor
 from ..data.nested import tensors
 from ..data.sources import batches
@@ -112,7 +112,7 @@ class FiniteCheck:
         """Check some rows of each member's outputs, which NaN or infinity in its features would reach."""
         for backbone, found in zip(backbones, features, strict=True):
             values = (found.mean, *([] if found.variance is None else [found.variance.log()]))
-            self.add(backbone, where, *((v if len(rows) == len(v) else v[rows]).float() for v in values))
+            self.add(backbone, where, *((v if len(rows) == len(v) else take(v, rows)).float() for v in values))
 
     def flush(self) -> None:
         """Raise an error for the first batch that was not finite."""

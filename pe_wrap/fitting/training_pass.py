@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..capture.backbone import WRAP_REMEDY, Backbone
-from ..capture.features import ALL, HeadFeatures, moved
+from ..capture.features import ALL, HeadFeatures, moved, take
 from ..capture.fingerprint import digest
 from ..capture.head import Head
 from ..capture.probe import find_head
@@ -102,9 +102,9 @@ class TrainingPass:
             member.add(found, targets, self._check, batch.where)
         if self._noise and targets is not None:
             device = self._noise["targets"].device
-            means = torch.stack([moved(found.mean, torch.float64, device) for found in features])
             rows = ALL if targets.kept is None else targets.kept
-            add_residuals(self._noise, means[:, rows], targets.values[rows].to(device), self._weights)
+            means = torch.stack([moved(take(found.mean, rows), torch.float64, device) for found in features])
+            add_residuals(self._noise, means, take(targets.values, rows), self._weights)
 
     def _decide(self, heads: list[Head], features: list[HeadFeatures], batch: Batch) -> _Plan:
         link = next((head.link for head in heads if head.link), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -51,15 +50,11 @@ class Gaussians:
             for m in fit.members
         ]
         self._covariances = posteriors[0].curvature.covariances(posteriors, self.task.coupled, self.like)
+        self._distances = Distances([member.clusters for member in fit.members], self.like)
         self._width = max(member.width for member in fit.members)
         self.root_size = self._covariances.roots(self.like.new_zeros(len(posteriors), 1, self._width))[0].numel()
         self._entries = CHUNK_ENTRIES * (1 if device.type == "cpu" else 64)
         self.chunk_rows = max(64, 4 * self._entries // (len(posteriors) * self._covariances.cost))
-
-    @cached_property
-    def distances(self) -> Distances:
-        """The members' feature clusters."""
-        return Distances([member.clusters for member in self.fit.members], self.like)
 
     def moments(self, features: Sequence[HeadFeatures], rows: Rows, with_distance: bool) -> Moments:
         """Return the moments of some rows of a batch."""
@@ -68,7 +63,7 @@ class Gaussians:
         phi = torch.stack([p if p.shape[1] == self._width else F.pad(p, (0, self._width - p.shape[1])) for p in phis])
         mean = torch.stack([moved(take(member.mean, rows), dtype, device) for member in features])
         given = [moved(take(m.variance, rows), dtype, device) for m in features if m.variance is not None]
-        distance = self.distances(phi, self.task.memberships(mean)) if with_distance else mean[:0, :, 0]
+        distance = self._distances(phi, self.task.memberships(mean)) if with_distance else mean[:0, :, 0]
         return Moments(mean, self._covariances.roots(phi), torch.stack(given) if given else mean[..., :0], distance)
 
     def rows_for(self, draws: int) -> int:
@@ -100,8 +95,6 @@ class Mixture:
         )
         self._novelty = NoveltyScorer(calibration.novelty, like) if calibration else None
         self.chunk_rows = self.gaussians.rows_for(2 * points.shape[-1])
-        if calibration:
-            self.gaussians.distances  # noqa: B018  Built now, so that a traced graph finds it ready.
 
     def draws(self, moments: Moments) -> Draws:
         """Apply the calibration and the integration points."""
