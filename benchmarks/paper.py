@@ -162,26 +162,24 @@ def compare(title: str, experiment: Experiment, seeds: int, with_baselines: bool
 
 def vary(experiment: Experiment) -> None:
     """Look for the paper's gains in other settings, on the first seed."""
-    plain, auel = experiment.plain(0), experiment.auel(0)
+    auel = experiment.auel(0)
     prior = experiment.as_in_paper(auel[:1]).members[0].prior_precision
     settings: dict[str, tuple[list[nn.Module], dict[str, Any]]] = {
-        "a = 0": (plain, {}),
         "a = 0.05": (auel, {}),
         "a = 0.25": (experiment.auel(0, 0.25), {}),
         f"a = 0.05, prior precision 1 (the evidence's is {prior:.0f})": (auel, {"prior_precision": 1.0}),
         "a = 0.05, prior precision 0.01": (auel, {"prior_precision": 0.01}),
         "a = 0.05, `kron`": (auel, {"structure": "kron"}),
-        "refined for 1 epoch at 1e-4": (experiment.refined(0), {}),
-        "refined for 3 epochs at 1e-3": (experiment.refined(0, 1e-3, 3), {}),
+        "refined for 2 epochs at 1e-3": (experiment.refined(0, 1e-3, 2), {}),
     }
     rows = {name: [experiment.measure(experiment.as_in_paper(m, **o))["laplace"]] for name, (m, o) in settings.items()}
     _table("MNIST, first seed: variations of the paper's configuration", rows)
 
 
 def draw_shifts(experiment: Experiment, path: Path) -> None:
-    """Plot calibration on 2,000 test rows of the first seed. FGSM attacks each method through its own output."""
+    """Plot calibration on 1,000 test rows of the first seed. FGSM attacks each method through its own output."""
     test, plain, auel = (
-        (experiment.data.test[0][:2000], experiment.data.test[1][:2000]),
+        (experiment.data.test[0][:1000], experiment.data.test[1][:1000]),
         experiment.plain(0),
         experiment.auel(0),
     )

@@ -33,8 +33,8 @@ def run(store: Store) -> None:
 
 def real_models(store: Store) -> None:
     """Time one pretrained member at batch 16. More members multiply both sides of each ratio."""
-    images = F.interpolate(store.images("cifar10").test[0][:128], size=224, mode="bilinear") * 4 - 2
-    tokens = torch.randint(1000, 20_000, (128, 128), generator=torch.Generator().manual_seed(0))
+    images = F.interpolate(store.images("cifar10").test[0][:96], size=224, mode="bilinear") * 4 - 2
+    tokens = torch.randint(1000, 20_000, (96, 128), generator=torch.Generator().manual_seed(0))
     text = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     rows = []
     for name, model, x in (
@@ -46,7 +46,7 @@ def real_models(store: Store) -> None:
         y = plain.run(x, 16).argmax(1).cpu()
         pe = wrap(model, Batches(x[:64], y[:64], 16), Batches(x[64:], y[64:], 16))
         batch = x[:16].to(DEVICE)
-        predict = side_by_side({"plain": partial(plain.run, batch), "ours": partial(pe.predict, batch)}, 15)
+        predict = side_by_side({"plain": partial(plain.run, batch), "ours": partial(pe.predict, batch)}, 10)
         # A fit on one row costs what any fit pays once: the probe, the factorisation and the hash of the weights.
         works = {"plain": partial(plain.run, x, 16), "ours": partial(wrap, model, Batches(x, y, 16))}
         fit = side_by_side(works | {"once": partial(wrap, model, (x[:1], y[:1]))}, 3, warm=False)

@@ -27,7 +27,7 @@ def run(store: Store) -> None:
     kron, full = (wrap(models, train, data.val, structure=structure) for structure in ("kron", "full"))
 
     fit = side_by_side(
-        {"plain": partial(plain.run, data.train[0]), "ours": partial(wrap, models, train)}, 5, warm=False
+        {"plain": partial(plain.run, data.train[0]), "ours": partial(wrap, models, train)}, 3, warm=False
     )
     by_hand = seconds(partial(fit_laplace, models, train))
     rows = [["fit, 54,000 rows", f"{fit['plain']:.2f} s", *(f"{t / fit['plain']:.2f}" for t in (fit["ours"], by_hand))]]
