@@ -161,8 +161,8 @@ def _build(read: _Tensors, description: dict[str, Any], models: list[nn.Module],
     )
     if (numbers := description["calibration"]) is not None:
         novelty = Novelty(**read.record("calibration.novelty", {field.name: (2, None) for field in fields(Novelty)}))
-        noises = read.record("calibration", dict.fromkeys(_CALIBRATION_NOISES, (outputs,)))
-        calibration = Calibration(**numbers, **noises, novelty=novelty)
+        numbers |= read.record("calibration", dict.fromkeys(_CALIBRATION_NOISES, (outputs,)))
+        calibration = Calibration(**numbers, novelty=novelty)
     weights = read("mixture_weights", (len(members),))
     if not math.isclose(weights.sum(), 1):
         raise _Malformed("mixture_weights do not sum to 1")

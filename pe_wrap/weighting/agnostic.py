@@ -54,7 +54,8 @@ def agnostic_bayes(
     if method == "student_t":
         # Identical models would make the marginal likelihood unbounded, so each group competes as one.
         distinct = matrix[:, np.unique(groups, return_index=True)[1]]
-        shares, rivals = np.zeros(len(seen)), _in_reach(distinct)
+        rivals = _in_reach(distinct)
+        shares: np.ndarray = np.zeros(len(seen))
         shares[rivals] = (
             _wins(StudentT.fit(distinct[:, rivals], ratio).draw, random, draws, len(seen)) if rivals.sum() > 1 else 1
         )
