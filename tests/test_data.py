@@ -279,3 +279,17 @@ def test_labels_that_look_like_a_mask_or_like_the_input_are_refused():
     ids = torch.randint(9, (5, 7))
     with pytest.raises(ValueError, match="labels equal the input tokens.*next token"):
         wrap(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), [(ids, ids)])
+
+
+def test_a_packed_sequence_is_converted_whole():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.head = nn.GRU(4, 5), nn.Linear(5, 3)
+
+        def forward(self, packed):
+            return self.head(self.rnn(packed)[1][0])
+
+    model, packed = Recurrent(), nn.utils.rnn.pack_sequence([X[:2], X[2:7], X[7:10]], enforce_sorted=False)
+    pe = wrap(model, [(packed.double(), Y[:3])], prior_precision=1e12)
+    assert_close(pe.predict(packed.double()).probs, model(packed).softmax(1))

@@ -55,7 +55,8 @@ def convert(
 
     def convert_leaf(leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):  # Its batch sizes must stay on the CPU.
-            return leaf.to(device=like.device, dtype=like.dtype if leaf.data.is_floating_point() else leaf.data.dtype)
+            data = convert_leaf(leaf.data)
+            return leaf.to(data)._replace(data=data)
         if not is_array(leaf):
             return convert_fields(leaf) if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type) else leaf
         tensor = to_tensor(leaf)

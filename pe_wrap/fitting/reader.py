@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..capture.backbone import Backbone
 from ..capture.features import HeadFeatures, take
-from ..data.calls import Call, Signature, Unpack, target_tensor
+from ..data.calls import TARGET_KEYS, Call, Signature, Unpack, target_tensor
 from ..data.nested import tensors
 from ..data.sources import batches
 from ..progress import with_progress
@@ -46,7 +46,8 @@ class Batch(NamedTuple):
 
     def _copies_an_input(self, labels: Tensor) -> bool:
         counted = labels != IGNORED
-        ids = (t for t in tensors(self.call) if t.shape == labels.shape and t.is_cpu and not t.is_floating_point())
+        inputs = [{k: a[k] for k in a if k not in TARGET_KEYS} if isinstance(a, Mapping) else a for a in self.call.args]
+        ids = (t for t in tensors(inputs) if t.shape == labels.shape and t.is_cpu and not t.is_floating_point())
         return len(labels[counted].unique()) > 2 and any(
             torch.equal(t[counted].long(), labels[counted].long()) for t in ids
         )
