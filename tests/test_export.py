@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -121,6 +122,12 @@ def test_the_graph_matches_predict(exported, name, suffix):
             np.testing.assert_allclose(
                 value, getattr(expected, field), rtol=1e-4, atol=1e-4, err_msg=field, strict=True
             )
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_probabilities_that_underflow_stay_finite_in_onnx(exported, task):
+    session = onnxruntime.InferenceSession(exported[0] / f"{task}-full.onnx")
+    assert all(np.isfinite(value).all() for value in session.run(None, {"input": 1e4 * np.eye(4, dtype=np.float32)}))
 
 
 def test_export_leaves_the_models_as_found(exported):

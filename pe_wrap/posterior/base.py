@@ -94,7 +94,7 @@ def stack(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
 
 def root(variances: Tensor) -> Tensor:
     """Take square roots whose gradient is finite at 0."""
-    return (variances + torch.finfo(variances.dtype).tiny).sqrt()
+    return variances.clamp(min=torch.finfo(torch.float32).tiny).sqrt()
 
 
 def with_negatives(values: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ class _FullCovariances(Covariances):
         shifted = torch.cat([turned, turned[..., : width // 2]], dim=-1).unfold(-1, width // 2 + 1, 1)
         entries = torch.bmm(self._forms, (shifted * turned[..., None]).flatten(2).mT).mT
         if not self._coupled:
-            return root(entries.clamp(min=0))
+            return root(entries)
         return _cholesky(entries.index_select(-1, self._where).unflatten(-1, (self._size, self._size)))
 
     def sampler(self, points: Tensor) -> Sampler:

@@ -72,4 +72,4 @@ class Distances:
         squared = white.square().sum(-1) + (torch.baddbmm(self._squares, white, self._centres) * memberships).sum(-1)
         divisor = torch.minimum(phi.square().sum(-1), self._caps)
         # A typical squared distance is the number of active features, so the floor only hides rounding.
-        return (squared.clamp(min=1e-2) / (divisor + 1e-30)).log()
+        return (squared.clamp(min=1e-2) / divisor.clamp(min=1e-30)).log()

@@ -108,7 +108,8 @@ def log_mix(logs: Tensor, weights: Tensor) -> Tensor:
 
 def p_log_p(probs: Tensor) -> Tensor:
     """Return p log p, with 0 at 0."""
-    return probs * (probs + torch.finfo(probs.dtype).tiny).log()
+    # A clamp and not a sum: the ONNX optimiser drops the addition of a tiny number.
+    return probs * probs.clamp(min=torch.finfo(torch.float32).tiny).log()
 
 
 def split_entropy(total: Tensor, aleatoric: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:

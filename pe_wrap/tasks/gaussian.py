@@ -55,7 +55,7 @@ class Regression(Task):
 
     def log_epistemic(self, epistemic: Tensor) -> Tensor:
         """Average the logs, so that no output's unit matters."""
-        return (epistemic + torch.finfo(epistemic.dtype).tiny).log().mean(-1)
+        return epistemic.clamp(min=torch.finfo(torch.float32).tiny).log().mean(-1)
 
 
 def mixture_quantile(means: Tensor, variances: Tensor, weights: Tensor, share: float) -> Tensor:
