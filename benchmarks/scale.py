@@ -80,7 +80,7 @@ def _classes_row(classes: int) -> list[str]:
     pe, batch = wrap(head), x[:256].to(DEVICE)
     fit = seconds(partial(pe.fit, (x, y)))
     memory = peak_megabytes(partial(pe.predict, batch))
-    ours, theirs = side_by_side({"": partial(pe.predict, batch[:16])}, 5)[""] / 16, "out of memory"
+    ours, theirs = side_by_side({"": partial(pe.predict, batch[:16])}, 5)[""] / 16, "not run"
     if classes == 100:
         posteriors = fit_laplace([nn.Sequential(nn.Identity(), head)], Batches(x[:256], y[:256]))
         glm = side_by_side({"": partial(predict_laplace, posteriors, batch[:16])}, 2)[""] / 16
