@@ -2,6 +2,9 @@
 
 With G = U diag(g) Uᵀ and A = V diag(a) Vᵀ, a row's outputs deviate by U (√v ⊙ Uᵀε), where
 v_c = Σ_j (Vᵀφ)_j² / (a_j g_c + δ). That root is symmetric, so the signs that `eigh` picks do not matter.
+
+Applying U to every point of every row would cost C² each. But √v_c is a Stieltjes function of 1 + g_c max(a) / δ, so it
+is a fixed linear map of its values at a few g_c. Those are a row's roots, and U is applied to that map once, ahead.
 """
 
 from __future__ import annotations
@@ -15,9 +18,10 @@ from torch import Tensor
 
 from . import laplace_torch
 from .base import Covariances, Curvature, Posterior, Sampler, Sums, root, stack, with_negatives
+from .interpolation import interpolation
 
-_TABULATED = 2**18
-"""Up to this many entries, C²S, the products of U with the points are formed ahead."""
+_SMALL_TABLE = 2**16
+"""Up to this many entries a member, a table also holds the negatives of the points."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,15 @@ class _KronCovariances(Covariances):
     def __init__(self, posteriors: Sequence[Posterior[Kron]], coupled: bool, like: Tensor) -> None:
         self._posteriors, self._like = posteriors, like
         self._rotation = stack([p.curvature.input_vectors for p in posteriors], like)
-        variances = [1 / (h.eigenvalues().T + prior) for h, prior, _ in posteriors]
-        if not coupled:
-            bases = (scale[:, None] * h.output_vectors for h, _, scale in posteriors)
-            variances = [v @ basis.square_().T for v, basis in zip(variances, bases, strict=True)]
+        self._weights, variances = [], []
+        for h, prior, scale in posteriors:
+            if coupled:
+                x = 1 + h.output_values * h.input_values.max() / prior
+                nodes, weights = interpolation(x, tolerance=torch.finfo(like.dtype).eps ** 0.5)
+                self._weights.append(weights)
+                variances.append(1 / (h.input_values[:, None] * h.output_values[nodes] + prior))
+            else:
+                variances.append(1 / (h.eigenvalues().T + prior) @ (scale[:, None] * h.output_vectors).square_().T)
         self._variances = stack(variances, like)
         self.cost = sum(self._variances.shape[1:])
 
@@ -78,31 +87,19 @@ class _KronCovariances(Covariances):
         return root(torch.bmm(torch.bmm(phi, self._rotation).square(), self._variances))
 
     def sampler(self, points: Tensor) -> Sampler:
-        _, outputs, half = points.shape
-        rotated = stack(
-            [p.curvature.output_vectors.T @ e for p, e in zip(self._posteriors, points, strict=True)], self._like
-        )
-        bases = self._bases()
-        if outputs**2 * half <= _TABULATED:
-            table = (bases[..., None] * with_negatives(rotated)[:, :, None]).flatten(2)
-            return lambda roots: torch.bmm(roots, table).unflatten(2, (outputs, 2 * half))
-        rows = rotated.mT.contiguous()[:, None]
+        table = torch.zeros(len(points), self._variances.shape[2], *points.shape[1:], dtype=self._like.dtype)
+        for slots, (h, _, scale), weights, own in zip(table, self._posteriors, self._weights, points, strict=True):
+            rotated = h.output_vectors.T @ own
+            for slot, weight in zip(slots, weights, strict=False):
+                effect = scale[:, None] * (h.output_vectors @ (weight[:, None] * rotated))
+                # The data never constrain the shift that a softmax ignores. Its variance of ‖φ‖²/δ would swamp float32.
+                slot.copy_(effect - effect.mean(0))
+        small = table[0].numel() <= _SMALL_TABLE
+        table = with_negatives(table) if small else table
+        shape, table = table.shape[2:], table.flatten(2).to(self._like.device)
 
         def deviations(roots: Tensor) -> Tensor:
-            scaled = (roots[:, :, None] * rows).flatten(1, 2)
-            return with_negatives(torch.bmm(scaled, bases).unflatten(1, (roots.shape[1], half)).mT)
+            found = torch.bmm(roots, table).unflatten(2, shape)
+            return found if small else with_negatives(found)
 
         return deviations
-
-    def _bases(self) -> Tensor:
-        """Return (N, C, C): each eigenvector's effect on the outputs, less the shift that a softmax ignores.
-
-        The data never constrain that shift. Left in, its variance of ‖φ‖²/δ would swamp float32.
-        """
-        outputs = len(self._posteriors[0].scale)
-        bases = torch.empty(len(self._posteriors), outputs, outputs, dtype=self._like.dtype)
-        for basis, (h, _, scale) in zip(bases, self._posteriors, strict=True):
-            for block, vectors in zip(basis.split(256), h.output_vectors.T.split(256), strict=True):
-                scaled = vectors * scale
-                block.copy_(scaled - scaled.mean(1, keepdim=True))
-        return bases.to(self._like.device)
