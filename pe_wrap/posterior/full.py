@@ -2,6 +2,7 @@
 
 A row's output covariance is the quadratic form φᵀ Σ_cd φ in each pair of outputs (c, d). To keep that accurate in
 float32, Σ is first turned to the Kronecker eigenbasis, where large and small variances do not share an entry.
+Directions that no training row took, such as dead units, come last there and keep the prior's diagonal covariance.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from . import laplace_torch
 from .base import Covariances, Curvature, Posterior, Sampler, Sums, root, stack, with_negatives
+from .quadratic import QuadraticForms
 
 
 @dataclass(frozen=True)
@@ -56,25 +58,22 @@ class _FullCovariances(Covariances):
     def __init__(self, posteriors: Sequence[Posterior[Full]], coupled: bool, like: Tensor) -> None:
         self._coupled, self._like = coupled, like
         outputs = len(posteriors[0].scale)
-        width = max(len(p.curvature.values) for p in posteriors) // outputs
         self._size = outputs - coupled
         pairs = torch.tril_indices(self._size, self._size) if coupled else torch.arange(outputs).expand(2, -1)
-        rotations, self._bases, forms = zip(*(_turn(p, coupled, pairs) for p in posteriors), strict=True)
-        self._rotation = stack(rotations, like)
-        self._forms = stack([_fold(form, width) for form in forms], like)
+        rotations, self._bases, self._forms = zip(*(_turn(p, coupled, pairs, like) for p in posteriors), strict=True)
+        self._rotation = stack([rotation.T for rotation in rotations], like)
         where = torch.zeros(self._size, self._size, dtype=torch.long)
         where[pairs[0], pairs[1]] = where[pairs[1], pairs[0]] = torch.arange(pairs.shape[1])
         self._where = where.flatten().to(like.device)
-        self.cost = self._forms.shape[2]
+        self.cost = max(forms.cost for forms in self._forms) // len(posteriors) + self._rotation.shape[1] + outputs**2
 
     def roots(self, phi: Tensor) -> Tensor:
-        turned = torch.bmm(phi, self._rotation)
-        width = turned.shape[-1]
-        shifted = torch.cat([turned, turned[..., : width // 2]], dim=-1).unfold(-1, width // 2 + 1, 1)
-        entries = torch.bmm(self._forms, (shifted * turned[..., None]).flatten(2).mT).mT
+        turned = torch.bmm(self._rotation, phi.mT)
+        entries = torch.stack([forms(own) for forms, own in zip(self._forms, turned.unbind(), strict=True)])
         if not self._coupled:
-            return root(entries)
-        return _cholesky(entries.index_select(-1, self._where).unflatten(-1, (self._size, self._size)))
+            return root(entries.mT)
+        matrices = entries.index_select(1, self._where).unflatten(1, (self._size, self._size))
+        return _cholesky(matrices).permute(0, 3, 1, 2)
 
     def sampler(self, points: Tensor) -> Sampler:
         bases = stack(self._bases, self._like)
@@ -89,12 +88,14 @@ class _FullCovariances(Covariances):
         return deviations
 
 
-def _turn(posterior: Posterior[Full], coupled: bool, pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _turn(
+    posterior: Posterior[Full], coupled: bool, pairs: Tensor, like: Tensor
+) -> tuple[Tensor, Tensor, QuadraticForms]:
     """Return a basis (D, D) of features, a basis (C, C − coupled) of outputs, and Σ_cd in both for each of `pairs`."""
     h, prior, scale = posterior
     vectors = h.vectors.reshape(len(scale), -1, len(h.values))
     weighted = vectors * h.values.sqrt()
-    feature_weights, rotation = torch.linalg.eigh(sum(block @ block.T for block in weighted))
+    feature_weights, rotation = (t.flip(-1) for t in torch.linalg.eigh(sum(block @ block.T for block in weighted)))
     factor = rotation.T @ (vectors * (h.values + prior).rsqrt()) * scale[:, None, None]
     basis = torch.eye(len(scale), dtype=factor.dtype)
     if coupled:
@@ -103,24 +104,17 @@ def _turn(posterior: Posterior[Full], coupled: bool, pairs: Tensor) -> tuple[Ten
         typical = basis.T @ (factor * feature_weights.clamp(min=0).sqrt()[:, None]).flatten(1)
         basis = basis @ torch.linalg.eigh(typical @ typical.T).eigenvectors
         factor = torch.tensordot(basis.T, factor, dims=1)
-    return rotation, basis, torch.stack([factor[c] @ factor[d].T for c, d in pairs.T.tolist()])
-
-
-def _fold(forms: Tensor, width: int) -> Tensor:
-    """Rewrite quadratic forms (pairs, D, D) on the products φ_i φ_(i+k mod D) for k ≤ D/2, which halves their cost."""
-    padding = width - forms.shape[-1]
-    forms = torch.nn.functional.pad(forms + forms.mT, (0, padding, 0, padding))
-    first, shift = torch.arange(width)[:, None], torch.arange(width // 2 + 1)
-    counted_twice = (2 * shift) % width == 0
-    return (forms[:, first, (first + shift) % width] / (1 + counted_twice)).flatten(1)
+    forms = torch.stack([factor[c] @ factor[d].T for c, d in pairs.T.tolist()])
+    taken = int((feature_weights > torch.finfo(like.dtype).eps ** 1.5 * prior).sum())
+    return rotation, basis, QuadraticForms((forms + forms.mT) / 2, max(taken, 1), like)
 
 
 def _cholesky(matrices: Tensor) -> Tensor:
-    """Factorise (..., k, k) in plain operations, which export to ONNX and give NaN only to a row that holds NaN."""
-    floor = torch.diagonal(matrices, dim1=-2, dim2=-1).abs() * (8 * torch.finfo(matrices.dtype).eps)
+    """Factorise (N, k, k, B) in plain operations, which export to ONNX and give NaN only to a row that holds NaN."""
+    floor = torch.diagonal(matrices, dim1=1, dim2=2).mT.abs() * (8 * torch.finfo(matrices.dtype).eps)
     columns = []
-    for k in range(matrices.shape[-1]):
-        column = matrices[..., 0] / root(torch.maximum(matrices[..., :1, 0], floor[..., k : k + 1]))
-        columns.append(torch.nn.functional.pad(column, (k, 0)))
-        matrices = matrices[..., 1:, 1:] - column[..., 1:, None] * column[..., None, 1:]
-    return torch.stack(columns, dim=-1)
+    for k in range(matrices.shape[1]):
+        column = matrices[:, 0] / root(torch.maximum(matrices[:, 0, :1], floor[:, k : k + 1]))
+        columns.append(torch.nn.functional.pad(column, (0, 0, k, 0)))
+        matrices = matrices[:, 1:, 1:] - column[:, 1:, None] * column[:, None, 1:]
+    return torch.stack(columns, dim=2)
