@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..capture.backbone import Backbone
-from ..capture.features import HeadFeatures, chunks, moved, take
+from ..capture.features import HeadFeatures, chunks, take
 from ..capture.head import Head, named_tensor
 from ..posterior import STRUCTURES
 from ..posterior.laplace_torch import Backend
@@ -92,35 +92,36 @@ class Accumulator:
         self._backend = Backend(task, shared.structure, shared.backend, outputs, width, self.device)
         # Small batches are gathered first: each call of a backend has a cost that does not depend on the rows.
         self._capacity = max(1024, 2**18 // (width + outputs)) if shared.backend == "closed_form" else 128
-        self._waiting: list[list[Tensor]] = []
-        self._waiting_rows = 0
+        # They wait in buffers of their own, since many small copies would fragment the heap under the backbones.
+        self._phi, self._mean, self._variance = (
+            torch.ones(self._capacity, columns, dtype=torch.float64, device=self.device)
+            for columns in (width, outputs, 0 if shared.variance is None else outputs)
+        )
+        self._waiting = 0
 
     def add(self, features: HeadFeatures, targets: Targets | None, check: FiniteCheck, where: str) -> None:
         """Add a batch."""
         kept = None if targets is None else targets.kept
         for rows in chunks(len(features.mean) if kept is None else kept, self._capacity):
-            mean = self._copy(take(features.mean, rows))
-            phi = features.phi(rows, torch.float64, self.device)
-            variance = None if features.variance is None else self._copy(take(features.variance, rows))
-            check.add(self._backbone, where, phi, mean, None if variance is None else variance.log())
+            inputs = features.inputs(rows)
+            if self._waiting + len(inputs) > self._capacity:
+                self.flush()
+            inputs, mean = self._store(self._phi, inputs), self._store(self._mean, take(features.mean, rows))
+            variance = None if features.variance is None else self._store(self._variance, take(features.variance, rows))
+            self._waiting += len(mean)
+            check.add(self._backbone, where, inputs, mean, None if variance is None else variance.log())
             if targets is not None:
                 values = take(targets.values, rows).to(self.device, torch.float64, non_blocking=mean.is_cuda)
                 self.sums["losses"] += self._task.losses(mean, variance, values).sum(0)
-            # A float64 model's features may be the loader's own buffer, which the next batch overwrites.
-            shared = features.source.dtype == torch.float64 and not features.append_one
-            self._waiting.append([phi.clone() if shared else phi, mean, *([] if variance is None else [variance])])
-            self._waiting_rows += len(mean)
-            if self._waiting_rows >= self._capacity:
-                self.flush()
 
     def flush(self) -> None:
         """Add the rows that are waiting to the sums."""
         if not self._waiting:
             return
-        phi, mean, *variance = (torch.cat(column) for column in zip(*self._waiting, strict=True))
-        self._waiting, self._waiting_rows = [], 0
+        phi, mean, variance = (buffer[: self._waiting] for buffer in (self._phi, self._mean, self._variance))
+        self._waiting = 0
         with without_autocast(self.device):
-            self._backend.add(self.sums, phi, mean, variance[0] if variance else None)
+            self._backend.add(self.sums, phi, mean, None if self._shared.variance is None else variance)
             if self._shared.structure != "kron":
                 self.sums["inputs"].addmm_(phi.T, phi)
             memberships = self._task.memberships(mean)
@@ -147,9 +148,6 @@ class Accumulator:
             loss=float((sums["losses"].cpu() / noise).sum()),
         )
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        return (
-            tensor.clone()
-            if tensor.dtype == torch.float64 and tensor.device == self.device
-            else moved(tensor, torch.float64, self.device)
-        )
+    def _store(self, buffer: Tensor, values: Tensor) -> Tensor:
+        """Copy `values` below the waiting rows. The column for the bias, if there is one, keeps its ones."""
+        return buffer[self._waiting : self._waiting + len(values), : values.shape[1]].copy_(values.to(self.device))

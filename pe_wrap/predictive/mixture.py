@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..capture.features import ALL, HeadFeatures, Rows, chunks, moved, take
+from ..capture.features import ALL, HeadFeatures, Rows, chunks, moved, stacked_phi, take
 from ..pile import joined
 from ..posterior.base import Posterior, Sampler, with_negatives
 from ..precision import widest
@@ -51,16 +50,15 @@ class Gaussians:
         ]
         self._covariances = posteriors[0].curvature.covariances(posteriors, self.task.coupled, self.like)
         self._distances = Distances([member.clusters for member in fit.members], self.like)
-        self._width = max(member.width for member in fit.members)
-        self.root_size = self._covariances.roots(self.like.new_zeros(len(posteriors), 1, self._width))[0].numel()
+        width = max(member.width for member in fit.members)
+        self.root_size = self._covariances.roots(self.like.new_zeros(len(posteriors), 1, width))[0].numel()
         self._entries = CHUNK_ENTRIES * (1 if device.type == "cpu" else 64)
         self.chunk_rows = max(64, 4 * self._entries // (len(posteriors) * self._covariances.cost))
 
     def moments(self, features: Sequence[HeadFeatures], rows: Rows, with_distance: bool) -> Moments:
         """Return the moments of some rows of a batch."""
         dtype, device = self.like.dtype, self.like.device
-        phis = [member.phi(rows, dtype, device) for member in features]
-        phi = torch.stack([p if p.shape[1] == self._width else F.pad(p, (0, self._width - p.shape[1])) for p in phis])
+        phi = stacked_phi(features, rows, dtype, device)
         mean = torch.stack([moved(take(member.mean, rows), dtype, device) for member in features])
         given = [moved(take(m.variance, rows), dtype, device) for m in features if m.variance is not None]
         distance = self._distances(phi, self.task.memberships(mean)) if with_distance else mean[:0, :, 0]
