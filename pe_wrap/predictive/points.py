@@ -11,8 +11,8 @@ MAX_DRAWS = 2**16
 
 
 def default_draws(task: Task, outputs: int) -> int:
-    """Return 40, or the 2C that whitening needs, but no more than keeps S·C under 2¹⁷."""
-    return max(40, min(2 * outputs, 2**17 // outputs)) if task.coupled else 40
+    """Return 40, or the 2C that whitening needs, but no more than keeps S·C under 2¹⁸."""
+    return max(40, min(2 * outputs, 2**18 // outputs)) if task.coupled else 40
 
 
 def standard_points(task: Task, outputs: int, draws: int, seed: int) -> Tensor:
@@ -25,13 +25,27 @@ def standard_points(task: Task, outputs: int, draws: int, seed: int) -> Tensor:
         return torch.ones(1, 1, dtype=torch.float64)
     if not task.coupled:
         points = torch.special.ndtri(0.5 + (torch.arange(half, dtype=torch.float64)[None] + 0.5) / (2 * half))
-    else:
+    elif half >= 50 * outputs:
         # Sobol points beat random ones only when they far outnumber the dimensions. With few, they are biased.
-        if half >= 50 * outputs:
-            uniform = torch.quasirandom.SobolEngine(outputs, scramble=True, seed=seed).draw(half, dtype=torch.float64)
-            points = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T
-        else:
-            points = torch.randn(outputs, half, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-        left, _, right = torch.linalg.svd(points, full_matrices=False)
-        points = left @ right
+        uniform = torch.quasirandom.SobolEngine(outputs, scramble=True, seed=seed).draw(half, dtype=torch.float64)
+        points = _whitened(torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T)
+    else:
+        generator = torch.Generator().manual_seed(seed)
+        points = _stratified(_whitened(torch.randn(outputs, half, generator=generator, dtype=torch.float64)), generator)
+        points = _whitened(points) if half >= outputs else points
     return points / points.square().mean(1, keepdim=True).sqrt()
+
+
+def _whitened(points: Tensor) -> Tensor:
+    left, _, right = torch.linalg.svd(points, full_matrices=False)
+    return left @ right
+
+
+def _stratified(points: Tensor, generator: torch.Generator) -> Tensor:
+    """Make a Latin hypercube with the same ranks, so that every class has its share of high and low points.
+
+    Each value is random within its stratum. Midpoints would cut off the tails, which decide a wide softmax.
+    """
+    ranks = points.abs().argsort(1).argsort(1)
+    within = torch.rand(points.shape, generator=generator, dtype=points.dtype).clamp(1e-6, 1 - 1e-6)
+    return torch.special.ndtri(0.5 + (ranks + within) / (2 * points.shape[1])).copysign(points)
