@@ -37,7 +37,7 @@ class Sentinel:
         self._model = model
         self._exact = {name for name, tensor in _weights(model) if any(tensor is part for part in head)}
         self._view: _View | None = _View(model, self._exact)
-        self._expected, self._kinds = self._view.read(), self._view.kinds
+        self._expected, self._kinds = [t.clone() for t in self._view.read()], self._view.kinds
 
     def modules(self) -> list[nn.Module] | None:
         """Return the model's modules, or None if its weights have changed."""
@@ -52,7 +52,7 @@ class Sentinel:
             for a, b in zip(found, expected, strict=True)
         )
         if not same and all(map(_same_values, found, expected)):
-            same, self._expected = True, found
+            same, self._expected = True, [t.clone() for t in found]
         return view.modules if same else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class _View:
         return self._read_addresses() == self._addresses
 
     def read(self) -> list[Tensor]:
-        return [*(torch.cat(group) for group in self._groups.values()), *(t.clone() for t in self._exact)]
+        return [*(torch.cat(group) for group in self._groups.values()), *self._exact]
 
     def _read_addresses(self) -> list[int]:
         return [tensor.data_ptr() for tensor in self._tensors if not tensor.is_sparse]

@@ -69,7 +69,12 @@ class Distances:
     def __call__(self, phi: Tensor, memberships: Tensor) -> Tensor:
         """Map (N, B, D) and (N, B, G) to the logs (N, B) of the expected squared distance over ‖φ‖²."""
         white = torch.bmm(phi - self._origins, self._whitening)
-        squared = white.square().sum(-1) + (torch.baddbmm(self._squares, white, self._centres) * memberships).sum(-1)
-        divisor = torch.minimum(phi.square().sum(-1), self._caps)
+        squared = _squared_norm(white) + (torch.baddbmm(self._squares, white, self._centres) * memberships).sum(-1)
+        divisor = torch.minimum(_squared_norm(phi), self._caps)
         # A typical squared distance is the number of active features, so the floor only hides rounding.
         return (squared.clamp(min=1e-2) / divisor.clamp(min=1e-30)).log()
+
+
+def _squared_norm(values: Tensor) -> Tensor:
+    """Sum the squares along the last axis without storing them."""
+    return torch.linalg.vector_norm(values, dim=-1).square()

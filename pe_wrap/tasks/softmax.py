@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ..capture.features import Layout
-from ..precision import widest
-from .base import IGNORED, Draws, Targets, Task, kept_rows, log_mix, mix, p_log_p, per_output, split_entropy, squeezed
+from .base import IGNORED, Draws, Targets, Task, kept_rows, log_mix, p_log_p, per_output, split_entropy, squeezed
 
 
 class Classification(Task):
@@ -50,12 +49,19 @@ class Classification(Task):
         return mean.softmax(-1)
 
     def summarise(self, draws: Draws, weights: Tensor) -> dict[str, Tensor]:
-        probs = draws.logits().softmax(2)
-        weights = weights / probs.shape[-1]
-        # Both entropies see the same rounded probabilities and the mean is taken in float64, so that rounding near
-        # p = 1 cancels and a small epistemic term keeps its digits.
-        mean = mix(probs.sum(-1, dtype=widest(probs.device)), weights)
-        aleatoric = -mix(p_log_p(probs).sum((2, 3)), weights)
+        # The (N, B, C, S) arrays set the cost, so the softmax is spelt out and works in place. The clamp keeps a
+        # logit of −∞ from giving 0 · ∞.
+        centred = (draws.mean - draws.mean.amax(-1, keepdim=True)).clamp(min=-1e30)
+        logits = draws.offsets + centred[..., None]
+        probs = logits.sub_(logits.amax(2, keepdim=True)).exp()
+        totals = probs.sum(2, keepdim=True)
+        entropies = totals.log().sum((2, 3)) - logits.mul_(probs.div_(totals)).sum((2, 3))
+        # Both entropies see the same rounded totals, and each mean is a largest value plus a small change, added in
+        # float64. So rounding near p = 1 cancels, and a small epistemic term keeps its digits.
+        largest, count = probs.amax(-1, keepdim=True), probs.shape[-1]
+        means = largest.flatten(1).to(weights.dtype) + probs.sub_(largest).sum(-1).flatten(1) / count
+        mean = (weights @ means).view(probs.shape[1:3])
+        aleatoric = weights @ (entropies / count).to(weights.dtype)
         return class_fields(mean.to(probs.dtype)) | split_entropy(-p_log_p(mean).sum(-1), aleatoric, probs.dtype)
 
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
