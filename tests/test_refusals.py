@@ -149,6 +149,11 @@ def test_a_head_too_large_is_refused_before_it_is_allocated(outputs, width, stru
         wrap(mlp(outputs, width), (X, Y), structure=structure)
 
 
+def test_too_many_points_for_the_classes_are_refused():
+    with pytest.raises(ValueError, match="1,000 outputs, draws_per_member can be at most 16,777; got 20,000"):
+        wrap(mlp(1000, 8), (X, Y), draws_per_member=20_000)
+
+
 def test_a_vocabulary_sized_head_works_with_diag():
     model = mlp(50_257, 8)
     out = wrap(model, (X, Y), structure="diag", prior_precision=1e8).predict(X[:2])

@@ -15,7 +15,7 @@ from ..posterior.laplace_torch import Backend
 from ..posterior.prior import evidence_optimum
 from ..precision import with_float64, without_autocast
 from ..predictive.clusters import Clusters
-from ..predictive.points import default_draws, standard_points
+from ..predictive.points import count_draws, standard_points
 from ..state import FittedMember, MemberOptions, Options
 from ..tasks import Targets, Task
 from .reader import FiniteCheck
@@ -82,6 +82,7 @@ class Accumulator:
                 "choose a prior. Train the model first, or pass prior_precision=."
             )
         outputs, width = theta.shape
+        self._draws = count_draws(task, outputs, shared.draws_per_member)
         self.device = with_float64(named_tensor(backbone.model, head.layer.weight).device)
         groups = task.memberships(theta[:, 0]).shape[-1]
         shapes = STRUCTURES[shared.structure].sum_shapes(outputs, width) | Clusters.sum_shapes(groups, width)
@@ -134,8 +135,7 @@ class Accumulator:
         clusters = Clusters.from_sums(sums, rows)
         factors = self._head.scale_vector() * noise.rsqrt()
         curvature = STRUCTURES[self._shared.structure].from_sums(sums, rows, factors)
-        given, outputs = self._own.prior_precision, self._head.outputs
-        draws = self._shared.draws_per_member or default_draws(self._task, outputs)
+        given = self._own.prior_precision
         return FittedMember(
             head=self._head,
             digest=digest,
@@ -143,7 +143,7 @@ class Accumulator:
             prior_precision=evidence_optimum(curvature.eigenvalues(), self._distance) if given is None else given,
             tuned=given is None,
             clusters=clusters,
-            points=standard_points(self._task, outputs, draws, seed),
+            points=standard_points(self._task, self._head.outputs, self._draws, seed),
             rows=rows,
             loss=float((sums["losses"].cpu() / noise).sum()),
         )

@@ -81,7 +81,7 @@ class _KronCovariances(Covariances):
             else:
                 variances.append(1 / (h.eigenvalues().T + prior) @ (scale[:, None] * h.output_vectors).square_().T)
         self._variances = stack(variances, like)
-        self.cost = sum(self._variances.shape[1:])
+        self.cost = self._rotation.shape[1] + len(posteriors[0].scale)
 
     def roots(self, phi: Tensor) -> Tensor:
         return root(torch.bmm(torch.bmm(phi, self._rotation).square(), self._variances))

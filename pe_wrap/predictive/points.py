@@ -8,11 +8,17 @@ from torch import Tensor
 from ..tasks import Task
 
 MAX_DRAWS = 2**16
+_MAX_ENTRIES = 2**24
+"""The most that a user's number of points, times the number of outputs, may be."""
 
 
-def default_draws(task: Task, outputs: int) -> int:
-    """Return 40, or the 2C that whitening needs, but no more than keeps S·C under 2¹⁸."""
-    return max(40, min(2 * outputs, 2**18 // outputs)) if task.coupled else 40
+def count_draws(task: Task, outputs: int, given: int | None) -> int:
+    """Return `given`, or else 40, or the 2C that whitening needs, but no more than keeps S·C under 2¹⁸."""
+    if given is None:
+        return max(40, min(2 * outputs, 2**18 // outputs)) if task.coupled else 40
+    if given > (most := max(40, _MAX_ENTRIES // outputs)) and task.name != "regression":
+        raise ValueError(f"With {outputs:,} outputs, draws_per_member can be at most {most:,}; got {given:,}.")
+    return given
 
 
 def standard_points(task: Task, outputs: int, draws: int, seed: int) -> Tensor:

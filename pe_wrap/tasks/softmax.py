@@ -54,10 +54,10 @@ class Classification(Task):
         centred = (draws.mean - draws.mean.amax(-1, keepdim=True)).clamp(min=-1e30)
         logits = draws.offsets + centred[..., None]
         probs = logits.sub_(logits.amax(2, keepdim=True)).exp()
-        totals = probs.sum(2, keepdim=True)
-        entropies = totals.log().sum((2, 3)) - logits.mul_(probs.div_(totals)).sum((2, 3))
-        # Both entropies see the same rounded totals, and each mean is a largest value plus a small change, added in
-        # float64. So rounding near p = 1 cancels, and a small epistemic term keeps its digits.
+        likeliest = probs.sum(2, keepdim=True).reciprocal()
+        entropies = -(likeliest.log().sum((2, 3)) + logits.mul_(probs.mul_(likeliest)).sum((2, 3)))
+        # Both entropies see the same rounded `likeliest`, and each mean is a largest value plus a small change, added
+        # in float64. So rounding near p = 1 cancels, and a small epistemic term keeps its digits.
         largest, count = probs.amax(-1, keepdim=True), probs.shape[-1]
         means = largest.flatten(1).to(weights.dtype) + probs.sub_(largest).sum(-1).flatten(1) / count
         mean = (weights @ means).view(probs.shape[1:3])
