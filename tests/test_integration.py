@@ -71,6 +71,17 @@ def test_a_tiny_epistemic_term_survives_float32(margin):
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-11)
 
 
+@pytest.mark.parametrize("task", ["classification", "binary", "multilabel"])
+def test_novelty_does_not_rank_rounding_when_nothing_is_epistemic(task):
+    narrow, wide = (
+        ProbabilisticEnsemble.from_models(case.models[0], case.train, case.val, prior_precision=torch.inf)
+        .predict(case.test[0])
+        .novelty
+        for case in (problem(task), problem(task, double=True))
+    )
+    assert_close(narrow, wide, 1e-3)
+
+
 @pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float32).min])
 def test_a_masked_class_counts_as_absent(mask):
     mean, offsets, weights = torch.randn(2, 5, 4), torch.randn(2, 5, 4, 40), torch.ones(2).double() / 2

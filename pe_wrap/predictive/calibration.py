@@ -18,7 +18,7 @@ from .mixture import Gaussians, Moments, noise_of
 from .novelty import Novelty
 from .points import standard_points
 
-_SPREADS = (1e-3, 30.0)
+_SPREADS = (1e-5, 30.0)
 _TEMPERATURES = (0.05, 1000.0)
 _REGRESSION_SPREADS = [2 ** (k / 2) for k in range(-6, 13)]
 _SEARCH_ENTRIES = 2**27
@@ -52,7 +52,7 @@ def calibrate(
         draws = Draws(
             part.mean / temperature, sampler(part.roots * (spread / temperature)), noise_of(task, part, level)
         )
-        epistemic.append(task.log_epistemic(task.summarise(draws, weights)["epistemic"]))
+        epistemic.append(task.log_epistemic(task.summarise(draws, weights)))
     novelty = Novelty.fit(torch.cat(epistemic), mix(moments.distance, weights))
     return Calibration(prior_factor(task.name), spread, temperature, noise, plain_noise, novelty, nll_slack)
 

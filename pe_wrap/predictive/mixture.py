@@ -104,7 +104,7 @@ class Mixture:
         fields = self.task.summarise(draws, self.weights)
         if self._novelty is None:
             return fields
-        return fields | self._novelty(self.task.log_epistemic(fields["epistemic"]), mix(moments.distance, self.weights))
+        return fields | self._novelty(self.task.log_epistemic(fields), mix(moments.distance, self.weights))
 
     def fields(self, features: Sequence[HeadFeatures], whole: bool = False) -> dict[str, Tensor]:
         """Return the fields of a batch's `Prediction`, one row a position. A traced graph takes the batch `whole`."""

@@ -81,9 +81,13 @@ class Task(ABC):
         """Return (..., G): the share of each row in each cluster of features. Without classes there is one cluster."""
         return torch.ones_like(mean[..., :1])
 
-    def log_epistemic(self, epistemic: Tensor) -> Tensor:
-        """Return (B,): the first novelty signal. The floor hides what is only rounding."""
-        return ((epistemic if epistemic.ndim == 1 else epistemic.sum(-1)) + 1e-6).log()
+    def log_epistemic(self, fields: dict[str, Tensor]) -> Tensor:
+        """Return (B,): the first novelty signal, from the result of `summarise`.
+
+        The epistemic term is a difference of entropies. The floors keep its rounding error from being ranked.
+        """
+        signal = torch.maximum(fields["epistemic"], 1e-3 * fields["total"])
+        return ((signal if signal.ndim == 1 else signal.sum(-1)) + 1e-6).log()
 
     def nll(self, draws: Draws, weights: Tensor, targets: Tensor) -> Tensor:
         """Return (B, J): terms that sum to the mixture's negative log-likelihood, output by output."""

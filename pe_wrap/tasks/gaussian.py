@@ -53,9 +53,9 @@ class Regression(Task):
         logs = -((draws.mean - targets).square() / variance + (2 * math.pi * variance).log()) / 2
         return logs, torch.ones_like(targets)
 
-    def log_epistemic(self, epistemic: Tensor) -> Tensor:
+    def log_epistemic(self, fields: dict[str, Tensor]) -> Tensor:
         """Average the logs, so that no output's unit matters."""
-        return epistemic.clamp(min=torch.finfo(torch.float32).tiny).log().mean(-1)
+        return fields["epistemic"].clamp(min=torch.finfo(torch.float32).tiny).log().mean(-1)
 
 
 def mixture_quantile(means: Tensor, variances: Tensor, weights: Tensor, share: float) -> Tensor:

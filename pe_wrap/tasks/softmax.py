@@ -55,7 +55,8 @@ class Classification(Task):
         logits = draws.offsets + centred[..., None]
         probs = logits.sub_(logits.amax(2, keepdim=True)).exp()
         likeliest = probs.sum(2, keepdim=True).reciprocal()
-        entropies = -(likeliest.log().sum((2, 3)) + logits.mul_(probs.mul_(likeliest)).sum((2, 3)))
+        products = logits.mul_(probs.mul_(likeliest)).sum(-1)
+        entropies = -(likeliest.log().sum((2, 3)) + products.sum(-1))
         # Both entropies see the same rounded `likeliest`, and each mean is a largest value plus a small change, added
         # in float64. So rounding near p = 1 cancels, and a small epistemic term keeps its digits.
         largest, count = probs.amax(-1, keepdim=True), probs.shape[-1]
