@@ -6,7 +6,7 @@ import importlib.util
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,10 @@ from .files import replacing
 
 _ONNX_BYTES = 2**31 - 2**27
 """ONNX would move larger weights to a second file, and two files cannot be replaced at once."""
+
+
+class _TooLarge(ValueError):
+    """No one member is to blame."""
 
 
 def export(engine: Engine, path: str | os.PathLike[str], example: Any) -> None:
@@ -42,6 +46,8 @@ def export(engine: Engine, path: str | os.PathLike[str], example: Any) -> None:
         rowwise = [found.rowwise for found in engine.features(_as_batch(traced))]
         try:
             _write(_Graph(engine, rowwise), traced, temporary)
+        except (OSError, _TooLarge):
+            raise
         except Exception as error:
             raise _blame(engine, rowwise, traced, temporary, error) from error
         for call in (traced, other):
@@ -91,6 +97,7 @@ def _write(graph: _Graph, call: Call, path: Path) -> None:
     if path.suffix.lower() == ".pt2":
         torch.export.save(program, path)
         return
+    _check_size([*program.state_dict.values(), *program.constants.values()])
     inputs = list(call.kwargs) or (
         ["input"] if len(tensors(call)) == 1 else [f"input_{i}" for i in range(len(tensors(call)))]
     )
@@ -120,8 +127,6 @@ def _trace(graph: _Graph, call: Call, free: bool) -> torch.export.ExportedProgra
 
 
 def _blame(engine: Engine, rowwise: Sequence[bool], call: Call, path: Path, error: Exception) -> Exception:
-    if isinstance(error, OSError):
-        return error
     culprit = "The ensemble"
     for index, backbone in enumerate(engine.backbones):
         try:
@@ -169,14 +174,13 @@ def _run(path: Path, call: Call) -> dict[str, Tensor]:
 def _check_onnx(engine: Engine) -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(name) is None]:
         raise ImportError(f'Exporting to ONNX needs {", ".join(missing)}. Install the extra: pip install ".[onnx]"')
-    size = sum(
-        t.nbytes for backbone in engine.backbones for t in (*backbone.model.parameters(), *backbone.model.buffers())
-    )
-    size += sum(
-        t.nbytes // 2 for m in engine.fitted.members for t in (*vars(m.curvature).values(), m.clusters.whitening)
-    )
+    _check_size(t for backbone in engine.backbones for t in (*backbone.model.parameters(), *backbone.model.buffers()))
+
+
+def _check_size(constants: Iterable[Any]) -> None:
+    size = sum({t.data_ptr(): t.nbytes for t in constants if isinstance(t, Tensor)}.values())
     if size > _ONNX_BYTES:
-        raise ValueError(f"The graph would take {size / 2**30:.1f} GiB, and one ONNX file holds 2. Export to .pt2.")
+        raise _TooLarge(f"The graph would take {size / 2**30:.1f} GiB, and one ONNX file holds 2. Export to .pt2.")
 
 
 @contextmanager

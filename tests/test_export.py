@@ -83,12 +83,18 @@ def upsampled():
     return wrap(model, (x[:3], y[:3]), (x[3:], y[3:])), x[:2], [x[:1], torch.randn(3, 2, 8, 10)]
 
 
+def many_classes():
+    x, y = torch.randn(900, 4), torch.randint(400, (900,))
+    return wrap(mlp(400), (x[:600], y[:600]), (x[600:], y[600:])), x[:2], [x[:1], x[:9]]
+
+
 CASES = {f"{task}-{s}": lambda task=task, s=s: tabular(task, s) for task in TASKS for s in STRUCTURES} | {
     "sequences": lambda: text(bert(transformers.BertForSequenceClassification)),
     "tokens": lambda: text(bert(transformers.BertForTokenClassification), per_token=True),
     "steps": with_steps,
     "variance": with_variance,
     "pixels": upsampled,
+    "classes": many_classes,
 }
 
 
@@ -164,9 +170,11 @@ def test_a_graph_that_differs_from_predict_is_not_written(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_graph_too_large_for_one_onnx_file_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_ONNX_BYTES", 100)
-    with pytest.raises(ValueError, match="Export to .pt2"):
+@pytest.mark.parametrize("room", [-1, 100], ids=["models", "posteriors"])
+def test_a_graph_too_large_for_one_onnx_file_is_refused(tmp_path, monkeypatch, room):
+    weights = sum(p.nbytes for model in problem().models for p in model.parameters())
+    monkeypatch.setattr(export, "_ONNX_BYTES", weights + room)
+    with pytest.raises(ValueError, match="^The graph would take.*Export to .pt2"):
         problem().wrap().export(tmp_path / "model.onnx", torch.ones(2, 4))
 
 
