@@ -37,8 +37,8 @@ def standard_points(task: Task, outputs: int, draws: int, seed: int) -> Tensor:
         points = _whitened(torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T)
     else:
         generator = torch.Generator().manual_seed(seed)
-        points = _stratified(_whitened(torch.randn(outputs, half, generator=generator, dtype=torch.float64)), generator)
-        points = _whitened(points) if half >= outputs else points
+        points = _whitened(torch.randn(outputs, half, generator=generator, dtype=torch.float64))
+        points = points if half >= outputs else _stratified(points, generator)
     return points / points.square().mean(1, keepdim=True).sqrt()
 
 
