@@ -18,8 +18,9 @@ from pe_wrap import ProbabilisticEnsemble
 
 from .by_hand import Batches, PlainEnsemble, fit_laplace, predict_laplace
 from .datasets import Store
-from .networks import DEVICE
+from .networks import DEVICE, SMALL, plain_members
 from .reporting import peak_megabytes, seconds, side_by_side, table
+from .serving import onnx_latency
 
 wrap = ProbabilisticEnsemble.from_models
 
@@ -27,7 +28,7 @@ wrap = ProbabilisticEnsemble.from_models
 def run(store: Store) -> None:
     real_models(store)
     many_classes()
-    integration_error()
+    integration_error(store)
     many_rows()
 
 
@@ -46,13 +47,38 @@ def real_models(store: Store) -> None:
         y = plain.run(x, 16).argmax(1).cpu()
         pe = wrap(model, Batches(x[:64], y[:64], 16), Batches(x[64:], y[64:], 16))
         batch = x[:16].to(DEVICE)
-        predict = side_by_side({"plain": partial(plain.run, batch), "ours": partial(pe.predict, batch)}, 10)
+        predict = side_by_side({"plain": partial(plain.run, batch), "ours": partial(pe.predict, batch)}, 30)
         # A fit on one row costs what any fit pays once: the probe, the factorisation and the hash of the weights.
         works = {"plain": partial(plain.run, x, 16), "ours": partial(wrap, model, Batches(x, y, 16))}
-        fit = side_by_side(works | {"once": partial(wrap, model, (x[:1], y[:1]))}, 3, warm=False)
+        fit = side_by_side(works | {"once": partial(wrap, model, (x[:1], y[:1]))}, 7, warm=False)
         ratio = (fit["ours"] - fit["once"]) / fit["plain"]
-        rows.append([name, f"{ratio:.2f} + {fit['once']:.1f} s once", f"{predict['ours'] / predict['plain']:.2f}"])
-    table("Pretrained models, over the plain pass", ["", "fit", "predict"], rows)
+        row = [name, f"{ratio:.2f} + {fit['once']:.1f} s once", f"{predict['ours'] / predict['plain']:.2f}"]
+        rows.append(row + (_by_hand(plain, x, y) if x is tokens else ["not run"] * 2))
+        if name == "ResNet-18":
+            onnx_latency(name, pe, plain, x, {16: 50, 1: 300})
+    header = ["", "fit", "predict", "laplace-torch, fit", "laplace-torch, predict"]
+    table("Pretrained models, over the plain pass", header, rows)
+
+
+class _Logits(nn.Module):
+    """The adapter that laplace-torch needs around a Hugging Face model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens).logits
+
+
+def _by_hand(plain: PlainEnsemble, x: Tensor, y: Tensor) -> list[str]:
+    fit, batch = partial(fit_laplace, [_Logits(model) for model in plain.models], Batches(x, y, 16)), x[:16]
+    pairs = (
+        (partial(plain.run, x, 16), fit, 3),
+        (partial(plain.run, batch), partial(predict_laplace, fit(), batch), 15),
+    )
+    times = (side_by_side({"plain": base, "theirs": work}, rounds, warm=False) for base, work, rounds in pairs)
+    return [f"{t['theirs'] / t['plain']:.2f}" for t in times]
 
 
 def clustered(classes: int, rows: int, members: int = 1) -> tuple[list[nn.Module], Tensor, Tensor]:
@@ -88,19 +114,20 @@ def _classes_row(classes: int) -> list[str]:
     return [f"{classes:,}", f"{fit:.1f} s", f"{1e3 * ours:.2f} ms", theirs, f"{memory:.0f} MB"]
 
 
-def integration_error() -> None:
-    """Compare the default points with 8,192 on 64 fresh rows, at the evidence's prior."""
-    rows = []
+def integration_error(store: Store) -> None:
+    """Compare the default points with 8,192 on fresh rows, at the evidence's prior."""
+    mnist = store.images("mnist")
+    cnns = plain_members(store.cache / "small" / "mnist", SMALL, *mnist.train, seed=0)
+    rows = [["MNIST, 10", *(_error(models, mnist.train, mnist.test[0][:1000]) for models in (cnns[:1], cnns))]]
     for classes in (10, 100, 1000):
         heads, x, y = clustered(classes, 20 * classes + 2000, members=5)
-        row = [f"{classes:,}"]
-        for models in (heads[:1], heads):
-            few, many = (
-                wrap(models, (x[64:], y[64:]), draws_per_member=n).predict(x[:64]).epistemic for n in (None, 8192)
-            )
-            row.append(f"{(few - many).abs().mean() / many.mean():.1%} ({few.mean() / many.mean() - 1:+.1%})")
-        rows.append(row)
+        rows.append([f"{classes:,}", *(_error(models, (x[64:], y[64:]), x[:64]) for models in (heads[:1], heads))])
     table("Mean absolute error of the epistemic term (and its bias)", ["classes", "one member", "five members"], rows)
+
+
+def _error(models: list[nn.Module], train: tuple[Tensor, Tensor], x: Tensor) -> str:
+    few, many = (wrap(models, train, draws_per_member=n).predict(x).epistemic for n in (None, 8192))
+    return f"{(few - many).abs().mean() / many.mean():.1%} ({few.mean() / many.mean() - 1:+.1%})"
 
 
 def many_rows() -> None:

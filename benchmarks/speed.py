@@ -5,11 +5,7 @@ from __future__ import annotations
 import statistics
 import subprocess
 import sys
-import tempfile
 from functools import partial
-from pathlib import Path
-
-import torch
 
 from pe_wrap import ProbabilisticEnsemble
 
@@ -17,6 +13,7 @@ from .by_hand import Batches, PlainEnsemble, fit_laplace, predict_laplace
 from .datasets import Store
 from .networks import DEVICE, SMALL, plain_members
 from .reporting import seconds, side_by_side, table
+from .serving import onnx_latency
 
 
 def run(store: Store) -> None:
@@ -27,11 +24,11 @@ def run(store: Store) -> None:
     kron, full = (wrap(models, train, data.val, structure=structure) for structure in ("kron", "full"))
 
     fit = side_by_side(
-        {"plain": partial(plain.run, data.train[0]), "ours": partial(wrap, models, train)}, 3, warm=False
+        {"plain": partial(plain.run, data.train[0]), "ours": partial(wrap, models, train)}, 7, warm=False
     )
     by_hand = seconds(partial(fit_laplace, models, train))
     rows = [["fit, 54,000 rows", f"{fit['plain']:.2f} s", *(f"{t / fit['plain']:.2f}" for t in (fit["ours"], by_hand))]]
-    for size, rounds in ((256, 100), (1, 1000)):
+    for size, rounds in ((256, 300), (1, 2000)):
         x = data.test[0][:size].to(DEVICE)
         ours = side_by_side({"plain": partial(plain.run, x), "ours": partial(kron.predict, x)}, rounds)
         works = {kind: partial(predict_laplace, posteriors, x, kind) for kind in ("glm", "nn")}
@@ -41,7 +38,7 @@ def run(store: Store) -> None:
             [f"predict, batch {size}", f"{1e3 * ours['plain']:.2f} ms", f"{ours['ours'] / ours['plain']:.2f}", ratios]
         )
     x = data.test[0][:256].to(DEVICE)
-    times = side_by_side({"plain": partial(plain.run, x), "ours": partial(full.predict, x)}, 100)
+    times = side_by_side({"plain": partial(plain.run, x), "ours": partial(full.predict, x)}, 300)
     rows.append(
         ["predict, batch 256, `full`", f"{1e3 * times['plain']:.2f} ms", f"{times['ours'] / times['plain']:.2f}", ""]
     )
@@ -61,29 +58,9 @@ def run(store: Store) -> None:
             ["`import pe_wrap` after `import torch`", f"{_import_seconds():.2f} s"],
         ],
     )
-    _onnx(kron, plain, data.test[0])
+    onnx_latency("five small CNNs", kron, plain, data.test[0], {256: 500, 1: 5000})
 
 
 def _import_seconds() -> float:
     code = "import time, torch; start = time.perf_counter(); import pe_wrap; print(time.perf_counter() - start)"
     return statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
-
-
-def _onnx(pe: ProbabilisticEnsemble, plain: PlainEnsemble, x: torch.Tensor) -> None:
-    import onnxruntime
-
-    with tempfile.TemporaryDirectory() as folder:
-        paths, example = {name: Path(folder, f"{name}.onnx") for name in ("plain", "ours")}, x[:8].to(DEVICE)
-        pe.export(paths["ours"], example)
-        shapes = ({0: torch.export.Dim.DYNAMIC},)
-        torch.onnx.export(plain.eval(), (example,), paths["plain"], dynamic_shapes=shapes, verbose=False)
-        options = onnxruntime.SessionOptions()
-        # An idle session's threads would otherwise spin, and slow the one being timed.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        sessions = {name: onnxruntime.InferenceSession(path, options) for name, path in paths.items()}
-    rows = []
-    for size, rounds in ((256, 100), (1, 1000)):
-        works = {name: partial(s.run, None, {s.get_inputs()[0].name: x[:size].numpy()}) for name, s in sessions.items()}
-        times = side_by_side(works, rounds)
-        rows.append([size, f"{1e3 * times['plain']:.2f} ms", f"{times['ours'] / times['plain']:.2f}"])
-    table("ONNX Runtime", ["batch", "plain ensemble", "with uncertainty and novelty, over that"], rows)
