@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from laplace import Laplace
 from torch import Tensor, nn
 
 from .networks import DEVICE
+from .reporting import seconds
 
 
 class Batches:
@@ -40,6 +42,18 @@ class PlainEnsemble(nn.Module):
     def run(self, x: Tensor, size: int = 256) -> Tensor:
         """Predict in batches, without gradients."""
         return self(x.to(DEVICE)) if len(x) <= size else torch.cat([self(part.to(DEVICE)) for part in x.split(size)])
+
+
+def fit_beside_plain(fit: Callable[[Any], object], plain: PlainEnsemble, data: Batches) -> tuple[float, float]:
+    """Return the seconds of `fit` and of the plain pass. They take turns on each batch, so a slow spell hits both."""
+    turns: list[float] = []
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        for x, y in data:
+            turns.append(seconds(partial(plain.run, x)))
+            yield x, y
+
+    return seconds(partial(fit, batches())) - sum(turns), sum(turns)
 
 
 def fit_laplace(models: Sequence[nn.Module], data: Batches, structure: str = "kron") -> list[Any]:

@@ -12,11 +12,15 @@ import torch
 
 def seconds(work: Callable[[], object]) -> float:
     """Time one call, including what it queued on a GPU."""
-    start = time.perf_counter()
+    start = _now()
     work()
+    return _now() - start
+
+
+def _now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return time.perf_counter()
 
 
 def side_by_side(works: Mapping[str, Callable[[], object]], rounds: int, warm: bool = True) -> dict[str, float]:

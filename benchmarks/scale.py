@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pe_wrap import ProbabilisticEnsemble
 
-from .by_hand import Batches, PlainEnsemble, fit_laplace, predict_laplace
+from .by_hand import Batches, PlainEnsemble, fit_beside_plain, fit_laplace, predict_laplace
 from .datasets import Store
 from .networks import DEVICE, SMALL, plain_members
 from .reporting import peak_megabytes, seconds, side_by_side, table
@@ -34,8 +34,8 @@ def run(store: Store) -> None:
 
 def real_models(store: Store) -> None:
     """Time one pretrained member at batch 16. More members multiply both sides of each ratio."""
-    images = F.interpolate(store.images("cifar10").test[0][:96], size=224, mode="bilinear") * 4 - 2
-    tokens = torch.randint(1000, 20_000, (96, 128), generator=torch.Generator().manual_seed(0))
+    images = F.interpolate(store.images("cifar10").test[0][:320], size=224, mode="bilinear") * 4 - 2
+    tokens = torch.randint(1000, 20_000, (320, 128), generator=torch.Generator().manual_seed(0))
     text = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     rows = []
     for name, model, x in (
@@ -45,15 +45,14 @@ def real_models(store: Store) -> None:
     ):
         plain = PlainEnsemble([model.to(DEVICE).eval()])
         y = plain.run(x, 16).argmax(1).cpu()
-        pe = wrap(model, Batches(x[:64], y[:64], 16), Batches(x[64:], y[64:], 16))
+        pe = wrap(model, Batches(x[:64], y[:64], 16), Batches(x[64:96], y[64:96], 16))
         batch = x[:16].to(DEVICE)
         predict = side_by_side({"plain": partial(plain.run, batch), "ours": partial(pe.predict, batch)}, 30)
         # A fit on one row costs what any fit pays once: the probe, the factorisation and the hash of the weights.
-        works = {"plain": partial(plain.run, x, 16), "ours": partial(wrap, model, Batches(x, y, 16))}
-        fit = side_by_side(works | {"once": partial(wrap, model, (x[:1], y[:1]))}, 7, warm=False)
-        ratio = (fit["ours"] - fit["once"]) / fit["plain"]
-        row = [name, f"{ratio:.2f} + {fit['once']:.1f} s once", f"{predict['ours'] / predict['plain']:.2f}"]
-        rows.append(row + (_by_hand(plain, x, y) if x is tokens else ["not run"] * 2))
+        once = side_by_side({"": partial(wrap, model, (x[:1], y[:1]))}, 3, warm=False)[""]
+        fit, base = fit_beside_plain(partial(wrap, model), plain, Batches(x, y, 16))
+        row = [name, f"{(fit - once) / base:.2f} + {once:.1f} s once", f"{predict['ours'] / predict['plain']:.2f}"]
+        rows.append(row + (_by_hand(plain, x[:96], y[:96]) if x is tokens else ["not run"] * 2))
         if name == "ResNet-18":
             onnx_latency(name, pe, plain, x, {16: 50, 1: 300})
     header = ["", "fit", "predict", "laplace-torch, fit", "laplace-torch, predict"]

@@ -9,7 +9,7 @@ from functools import partial
 
 from pe_wrap import ProbabilisticEnsemble
 
-from .by_hand import Batches, PlainEnsemble, fit_laplace, predict_laplace
+from .by_hand import Batches, PlainEnsemble, fit_beside_plain, fit_laplace, predict_laplace
 from .datasets import Store
 from .networks import DEVICE, SMALL, plain_members
 from .reporting import seconds, side_by_side, table
@@ -23,11 +23,9 @@ def run(store: Store) -> None:
     posteriors = fit_laplace(models, Batches(*(column[:2048] for column in data.train)))
     kron, full = (wrap(models, train, data.val, structure=structure) for structure in ("kron", "full"))
 
-    fit = side_by_side(
-        {"plain": partial(plain.run, data.train[0]), "ours": partial(wrap, models, train)}, 7, warm=False
-    )
+    fit, base = fit_beside_plain(partial(wrap, models), plain, train)
     by_hand = seconds(partial(fit_laplace, models, train))
-    rows = [["fit, 54,000 rows", f"{fit['plain']:.2f} s", *(f"{t / fit['plain']:.2f}" for t in (fit["ours"], by_hand))]]
+    rows = [["fit, 54,000 rows", f"{base:.2f} s", f"{fit / base:.2f}", f"{by_hand / base:.1f}"]]
     for size, rounds in ((256, 300), (1, 2000)):
         x = data.test[0][:size].to(DEVICE)
         ours = side_by_side({"plain": partial(plain.run, x), "ours": partial(kron.predict, x)}, rounds)
