@@ -71,13 +71,12 @@ class _Logits(nn.Module):
 
 
 def _by_hand(plain: PlainEnsemble, x: Tensor, y: Tensor) -> list[str]:
-    fit, batch = partial(fit_laplace, [_Logits(model) for model in plain.models], Batches(x, y, 16)), x[:16]
-    pairs = (
-        (partial(plain.run, x, 16), fit, 3),
-        (partial(plain.run, batch), partial(predict_laplace, fit(), batch), 15),
-    )
-    times = (side_by_side({"plain": base, "theirs": work}, rounds, warm=False) for base, work, rounds in pairs)
-    return [f"{t['theirs'] / t['plain']:.2f}" for t in times]
+    models, data, batch = [_Logits(model) for model in plain.models], Batches(x, y, 16), x[:16]
+    posteriors = fit_laplace(models, data)
+    fitting = {"plain": partial(plain.run, x, 16), "theirs": partial(fit_laplace, models, data)}
+    predicting = {"plain": partial(plain.run, batch), "theirs": partial(predict_laplace, posteriors, batch)}
+    fit, predict = side_by_side(fitting, 3, warm=False), side_by_side(predicting, 15, warm=False)
+    return [f"{times['theirs'] / times['plain']:.2f}" for times in (fit, predict)]
 
 
 def clustered(classes: int, rows: int, members: int = 1) -> tuple[list[nn.Module], Tensor, Tensor]:

@@ -68,7 +68,7 @@ class HeadFeatures:
 
     def phi(self, rows: Rows, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return (rows, D): the head's input, with a last column for its bias."""
-        return with_ones(moved(self.inputs(rows), dtype, device), self.append_one)
+        return _with_ones(moved(self.inputs(rows), dtype, device), self.append_one)
 
     def inputs(self, rows: Rows) -> Tensor:
         """Return φ without the column that `append_one` asks for."""
@@ -78,7 +78,7 @@ class HeadFeatures:
         return F.embedding_bag(index, self.source, per_sample_weights=weights, mode="sum")
 
 
-def with_ones(inputs: Tensor, append_one: bool) -> Tensor:
+def _with_ones(inputs: Tensor, append_one: bool) -> Tensor:
     """Turn `HeadFeatures.inputs` into φ."""
     return F.pad(inputs, (0, 1), value=1.0) if append_one else inputs
 
@@ -87,7 +87,7 @@ def stacked_phi(members: Sequence[HeadFeatures], rows: Rows, dtype: torch.dtype,
     """Return every member's φ, (N, rows, D), with zeros after those of narrower members."""
     first, width = members[0], max(member.width for member in members)
     if all(member.width == width and member.append_one == first.append_one for member in members):
-        return with_ones(torch.stack([moved(m.inputs(rows), dtype, device) for m in members]), first.append_one)
+        return _with_ones(torch.stack([moved(m.inputs(rows), dtype, device) for m in members]), first.append_one)
     return torch.stack([F.pad(m.phi(rows, dtype, device), (0, width - m.width)) for m in members])
 
 

@@ -33,7 +33,7 @@ class Covariances(ABC):
     """The covariance of a row's outputs, for all members at once, in the type and on the device of prediction."""
 
     cost: int
-    """How many numbers `roots` holds at once for each member and row."""
+    """About how many numbers a row's moments take at once for each member, which sets the size of a chunk."""
 
     @abstractmethod
     def roots(self, phi: Tensor) -> Tensor:
