@@ -3,11 +3,12 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from .capture.features import Features
 from .data.indexed import with_weights
 from .ensemble import ProbabilisticEnsemble
 from .evaluation.report import Report, evaluate
+from .io import old_pickles as _old_pickles
 from .member import Member
+from .predictive.features import Features
 from .predictive.prediction import Prediction
 from .training.auel import train_auel
 from .training.loss import auel_loss
@@ -27,6 +28,10 @@ __all__ = [
     "train_auel",
     "with_weights",
 ]
+
+_old_pickles.register()
+for _public in (Features, Member, Prediction, ProbabilisticEnsemble, Report):
+    _public.__module__ = __name__  # So that a pickle names no internal module.
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -1,26 +1,36 @@
-"""The public class. It holds one `Engine` and swaps it for a new one when a call succeeds."""
+"""The public class. It holds a runner and a state, and swaps them for new ones when a call succeeds."""
 
-from __future__ import annotations
-
+import copy
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from . import arguments, inference, options, storage
-from .capture.backbone import Backbone
-from .capture.features import Features
+from .base import checks
+from .capture.source import Source
 from .data.calls import Call, Unpack
 from .data.indexed import Indexed
-from .engine import NLL_SLACK, Engine
-from .export import export
-from .fitting.collective import Collective
+from .io import pickles, storage
+from .io.export import export
 from .member import Member
+from .passes import fit, predict
+from .passes.held_out import calibrate
+from .passes.ranks import Ranks
+from .passes.reweighting import refine_weights
+from .passes.row_weights import auel_weights
+from .passes.runner import Runner
+from .predictive.calibration import NLL_SLACK
+from .predictive.features import Features
 from .predictive.prediction import Prediction
-from .training.row_weights import auel_weights
-from .weighting.refine import refine_weights
+from .predictive.scaling import Scaling
+from .state import arguments
+from .state.records import MemberState, State
+
+Parts = tuple[Runner, State]
 
 
 class ProbabilisticEnsemble(nn.Module):
@@ -33,11 +43,12 @@ class ProbabilisticEnsemble(nn.Module):
     tensors or arrays.
     """
 
-    def __init__(self, _engine: Engine) -> None:
-        if not isinstance(_engine, Engine):
+    def __init__(self, *parts: Any) -> None:
+        if [type(part) for part in parts] != [Runner, State]:
             raise TypeError("Build an ensemble with ProbabilisticEnsemble.from_models(models, train_data, val_data).")
         super().__init__()
-        self._engine = _engine
+        self._parts: Parts = parts
+        self._lock = threading.RLock()
 
     @classmethod
     def from_models(
@@ -91,22 +102,16 @@ class ProbabilisticEnsemble(nn.Module):
             raise TypeError(f"unpack must be a function from a batch to (inputs, targets); got {unpack!r}.")
         if train_data is None and val_data is not None:
             raise ValueError("val_data calibrates posteriors that are fitted on train_data, so pass train_data too.")
-        weights = [1.0] * len(found) if mixture_weights is None else mixture_weights
-        engine = Engine(
-            backbones=tuple(Backbone(model, index, shared.variance) for index, model in enumerate(found)),
-            shared=shared,
-            own=arguments.member_options(head, prior_precision, prior_mean, len(found)),
-            weights=options.shares("mixture_weights", weights, len(found)),
-            unpack=unpack,
-            progress=progress,
-            collective=Collective(process_group),
-        )
-        return cls(engine) if train_data is None else cls(engine).fit(train_data, val_data)
+        own = arguments.member_options(head, prior_precision, prior_mean, len(found))
+        state = State(shared, tuple(MemberState(index, 1.0, given) for index, given in enumerate(own)))
+        weights = None if mixture_weights is None else checks.shares("mixture_weights", mixture_weights, len(found))
+        sources = tuple(Source(model, index, shared.variance) for index, model in enumerate(found))
+        pe = cls(Runner(sources, unpack, progress, Ranks(process_group)), state.weighted(weights))
+        return pe if train_data is None else pe.fit(train_data, val_data)
 
     def fit(self, train_data: Any, val_data: Any = None) -> Self:
         """Fit every member's posterior in one pass, discard any calibration, and calibrate on `val_data` if given."""
-        self._engine = self._engine.refitted(train_data).calibrated_on(val_data)
-        return self
+        return self._change(lambda run, state: (run, calibrate(run, fit.fit(run, state, train_data), val_data)))
 
     def calibrate(self, val_data: Any, *, nll_slack: float = NLL_SLACK) -> Self:
         """Choose `spread` and `temperature`, or a regression's noise, and rank novelty, on held-out rows.
@@ -118,9 +123,10 @@ class ProbabilisticEnsemble(nn.Module):
             nll_slack: The share by which held-out NLL may exceed the temperature-scaled plain ensemble's. The
                 posterior is widened until it does. Regression ignores it.
         """
-        nll_slack = options.number("nll_slack", nll_slack, 0)
-        self._engine = self._engine.calibrated(*self._engine.held_out(val_data, "val_data", True), nll_slack)
-        return self
+        nll_slack = checks.number("nll_slack", nll_slack, 0)
+        if val_data is None:
+            raise TypeError("val_data must be held-out rows; got None.")
+        return self._change(lambda runner, state: (runner, calibrate(runner, state, val_data, nll_slack)))
 
     def predict(self, *args: Any, **kwargs: Any) -> Prediction:
         """Return predictions with their uncertainties.
@@ -128,18 +134,18 @@ class ProbabilisticEnsemble(nn.Module):
         Call it as you call the models. It also takes one mapping of keywords, the result of `features`, or one
         DataLoader, Dataset or iterator, whose targets it ignores.
         """
-        return inference.predict(self._engine, Call(args, kwargs))
+        return predict.predict(*self._parts, Call(args, kwargs))
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Return the log of `probs`; for multilabel their logits, and for regression the mean.
 
         It takes what `predict` takes. It is differentiable in its input and leaves the members' `.grad` alone.
         """
-        return inference.forward(self._engine, Call(args, kwargs))
+        return predict.forward(*self._parts, Call(args, kwargs))
 
     def features(self, *args: Any, **kwargs: Any) -> Features:
-        """Run the backbones once on what `predict` takes. `predict`, `forward` and `sample` accept the result."""
-        return inference.features(self._engine, Call(args, kwargs))
+        """Run the models once on what `predict` takes. `predict`, `forward` and `sample` accept the result."""
+        return predict.features(*self._parts, Call(args, kwargs))
 
     def sample(self, x: Any, n: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Return `(n, *output shape)` draws of the outputs, before the link and without noise.
@@ -148,27 +154,32 @@ class ProbabilisticEnsemble(nn.Module):
         shift of all logits, which a softmax ignores, is left out. `x` is one argument of `predict`; pass several as
         a tuple or a mapping.
         """
-        return inference.sample(self._engine, Call((x,), {}), n, generator)
+        return predict.sample(*self._parts, Call((x,), {}), n, generator)
 
     @property
     def members(self) -> Sequence[Member]:
         """The models with their posteriors, in order."""
-        return tuple(Member(self._engine, index) for index in range(len(self._engine.backbones)))
+        return tuple(Member(*self._parts, index) for index in range(len(self._parts[1].members)))
 
     @property
     def mixture_weights(self) -> Tensor:
         """A copy of the members' weights, which sum to 1."""
-        return self._engine.weights.to(torch.get_default_dtype(), copy=True)
+        return self._parts[1].weights.to(torch.get_default_dtype())
 
     @property
     def spread(self) -> float:
         """The factor on the posterior's standard deviations: 1 until calibrated."""
-        return self._engine.calibration.spread if self._engine.calibration else 1.0
+        return self._scaling.spread
 
     @property
     def temperature(self) -> float:
         """The divisor of the logits: 1 until calibrated."""
-        return self._engine.calibration.temperature if self._engine.calibration else 1.0
+        return self._scaling.temperature
+
+    @property
+    def _scaling(self) -> Scaling:
+        calibration = self._parts[1].calibration
+        return calibration.scaling if calibration else Scaling()
 
     def refine_weights(self, data: Any, *, method: str = "em", prior_rows: float | None = None) -> Self:
         """Choose the mixture weights on held-out rows, in one pass, and recalibrate on them if calibrated.
@@ -180,8 +191,7 @@ class ProbabilisticEnsemble(nn.Module):
             prior_rows: For "em", the strength of the Dirichlet prior, in imagined rows for each member. The default
                 is √rows / members, and 0 is the paper's plain form.
         """
-        self._engine = refine_weights(self._engine, data, method, prior_rows)
-        return self
+        return self._change(lambda runner, state: (runner, refine_weights(runner, state, data, method, prior_rows)))
 
     def auel_weights(self, data: Any, *, a: float = 0.05) -> Tensor:
         """Return a weight for each row, for training the next member where these members are unsure.
@@ -190,8 +200,8 @@ class ProbabilisticEnsemble(nn.Module):
         As in the paper, members count equally and calibration is not used. `data` is an indexable Dataset, a
         DataLoader over one, or an `(X, y)` pair.
         """
-        indexed = Indexed.of(data, self._engine.shared.batch_size, "data")
-        return auel_weights(self._engine, indexed, options.number("a", a, 0))
+        indexed = Indexed.of(data, self._parts[1].options.batch_size, "data")
+        return auel_weights(*self._parts, indexed, checks.number("a", a, 0))
 
     def add(
         self,
@@ -207,25 +217,31 @@ class ProbabilisticEnsemble(nn.Module):
 
         The keywords are those of `from_models`, for the newcomer.
         """
-        engine = self._engine
-        arguments.check_model(model, len(engine.backbones), [backbone.given for backbone in engine.backbones], 3)
-        if engine.calibration is not None and val_data is None:
-            raise ValueError("A new member changes the calibration. Pass val_data, so that it can be done again.")
         (own,) = arguments.member_options(head, prior_precision, prior_mean, 1)
-        grown = engine.with_member(Backbone(model, len(engine.backbones), engine.shared.variance), own, train_data)
-        self._engine = grown.calibrated_on(val_data, engine.calibration.nll_slack if engine.calibration else NLL_SLACK)
-        return self
+
+        def grow(runner: Runner, state: State) -> Parts:
+            index = len(runner.sources)
+            arguments.check_model(model, index, [source.given for source in runner.sources])
+            if state.calibration is not None and val_data is None:
+                raise ValueError("A new member changes the calibration. Pass val_data, so that it can be done again.")
+            runner = replace(runner, sources=(*runner.sources, Source(model, index, state.options.variance)))
+            grown = fit.add(runner, state, MemberState(index, 1.0, own), train_data)
+            return runner, calibrate(
+                runner, grown, val_data, state.calibration.nll_slack if state.calibration else None
+            )
+
+        return self._change(grow)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted state, without the models, to a safetensors file."""
-        storage.save(self._engine, path)
+        storage.save(*self._parts, path)
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], models: nn.Module | Iterable[nn.Module], *, unpack: Unpack | None = None
     ) -> Self:
         """Read a file that `save` wrote. `models` must have the same weights, in the same order."""
-        return cls(storage.load(path, cls.from_models(models, unpack=unpack)._engine))
+        return cls(*storage.load(cls.from_models(models, unpack=unpack)._parts[0], path))
 
     def export(self, path: str | os.PathLike[str], example: Any) -> None:
         """Write models, posteriors and calibration as one graph that runs without pe_wrap.
@@ -237,44 +253,74 @@ class ProbabilisticEnsemble(nn.Module):
             path: Ends in ".onnx" (this needs the `onnx` extra) or ".pt2".
             example: One batch of inputs: a tensor, a tuple of arguments or a mapping of keywords.
         """
-        export(self._engine, path, example)
+        export(*self._parts, path, example)
 
     def extra_repr(self) -> str:
-        engine = self._engine
-        state = "unfitted" if engine.fit is None else "fitted, not calibrated"
-        if engine.calibration is not None:
-            state = f"calibrated, spread={self.spread:.3g}, temperature={self.temperature:.3g}"
-        task = engine.fit.task if engine.fit else engine.shared.task
-        members = (f"({i}): {m!r}, weight={engine.weights[i]:.3g}" for i, m in enumerate(self.members))
-        return "\n".join([f"task={task!r}, structure={engine.shared.structure!r}, {state}", *members])
+        state = self._parts[1]
+        stage = "unfitted" if state.fit is None else "fitted, not calibrated"
+        if state.calibration is not None:
+            stage = f"calibrated, spread={self.spread:.3g}, temperature={self.temperature:.3g}"
+        task = state.fit.task.name if state.fit else state.options.task
+        members = (f"({i}): {m!r}, weight={state.members[i].weight:.3g}" for i, m in enumerate(self.members))
+        return "\n".join([f"task={task!r}, structure={state.options.structure!r}, {stage}", *members])
+
+    def _change(self, step: Callable[[Runner, State], Parts]) -> Self:
+        """Adopt the result of a step that succeeds. Steps take turns, so that none undoes another's work."""
+        with self._lock:
+            before = self._parts
+            after = step(*before)
+            if self._parts is not before:
+                raise RuntimeError("The ensemble was changed while this call was reading its data. Call it again.")
+            self._parts = after
+        return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the device that `fn` moves tensors to, and ignore the type."""
-        for backbone in self._engine.backbones:
-            device = backbone.first_weight.device
+        for source in self._parts[0].sources:
+            device = source.first_weight.device
             if (target := fn(torch.empty(0, device=device)).device) != device:
-                backbone.given.to(target)
+                source.given.to(target)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._engine.fit is not None:
-            tensors, text = storage.encode(self._engine)
-            tensors["description"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-            destination.update({prefix + name: tensor.clone() for name, tensor in tensors.items()})
+        if self._parts[1].fit is not None:
+            destination.update({prefix + name: t for name, t in storage.to_state_dict(self._parts[1]).items()})
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, _: Any, strict: bool, missing_keys: list[str], *rest: Any
     ) -> None:
         tensors = {name.removeprefix(prefix): t for name, t in state_dict.items() if name.startswith(prefix)}
         if "description" in tensors:
-            text = tensors.pop("description").cpu().numpy().tobytes().decode(errors="replace")
-            self._engine = storage.decode(tensors, text, self._engine, "The state dict")
-        elif tensors or self._engine.fit is not None:
+            self._change(lambda runner, _: storage.from_state_dict(runner, tensors))
+        elif tensors or self._parts[1].fit is not None:
             missing_keys.append(prefix + "description")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self._attributes() | {"_packed": pickles.pack(*self._parts)}
 
-def engine_of(pe: ProbabilisticEnsemble) -> Engine:
-    """Return the state of an ensemble that a user passed to one of the package's functions."""
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        parts = attributes.pop("_parts", None) or pickles.restored(attributes)
+        super().__setstate__(attributes | {"_parts": parts, "_lock": threading.RLock()})
+
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self._attributes() | {"_parts": self._parts})
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy the models. Unlike a pickle, the twin keeps the process group and the check for training rows."""
+        twin, (runner, state) = memo.setdefault(id(self), type(self).__new__(type(self))), self._parts
+        sources = tuple(Source(copy.deepcopy(s.given, memo), s.index, s.variance) for s in runner.sources)
+        parts = replace(runner, sources=sources, unpack=copy.deepcopy(runner.unpack, memo)), replace(state)
+        twin.__setstate__(copy.deepcopy(self._attributes(), memo) | {"_parts": parts})
+        return twin
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_parts", "_lock")}
+
+
+def parts_of(pe: ProbabilisticEnsemble) -> Parts:
+    """Return the runner and the state of an ensemble that a user passed to one of the package's functions."""
     if not isinstance(pe, ProbabilisticEnsemble):
         raise TypeError(f"Expected a ProbabilisticEnsemble; got {type(pe).__name__}. Wrap models with from_models.")
-    return pe._engine
+    return pe._parts

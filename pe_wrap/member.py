@@ -1,38 +1,37 @@
 """The public view of one member."""
 
-from __future__ import annotations
-
-import warnings
 from typing import Any
 
 from torch import nn
 
-from .engine import Engine
-from .fitting.accumulator import prior_mean
+from .base.checks import warn
+from .io import pickles
+from .passes.accumulator import prior_mean
+from .passes.runner import Runner
 from .posterior import laplace_torch
-from .tasks import TASKS
+from .state.records import State
 
 
 class Member:
     """One of `ProbabilisticEnsemble.members`: a model and the posterior over its head."""
 
-    def __init__(self, engine: Engine, index: int) -> None:
-        self._engine, self._index = engine, index
+    def __init__(self, runner: Runner, state: State, index: int) -> None:
+        self._runner, self._state, self._index, self._member = runner, state, index, state.members[index]
 
     @property
     def model(self) -> nn.Module:
         """The model that was passed in, not a copy."""
-        return self._engine.backbones[self._index].given
+        return self._runner.sources[self._member.source].given
 
     @property
     def head_name(self) -> str:
         """The name of the layer that has the posterior, inside any DataParallel or `torch.compile` wrapper."""
-        return self._engine.fitted.members[self._index].head.layer.name
+        return self._member.fitted.head.layer.name
 
     @property
     def prior_precision(self) -> float:
         """δ, as it was given or as the evidence chose it. Calibration does not change it."""
-        return self._engine.fitted.members[self._index].prior_precision
+        return self._member.fitted.component.prior_precision
 
     def to_laplace(self) -> Any:
         """Return this member's posterior, without calibration, as a fitted laplace-torch object in float64.
@@ -40,33 +39,37 @@ class Member:
         Its model is a linear layer whose weight is the head's with the bias as a last column. Call it on
         `pe.features(x)[i]`, which has the matching column.
         """
-        engine, fit = self._engine, self._engine.fitted
-        backbone, member = engine.backbones[self._index], fit.members[self._index]
-        if member.head.shifted or member.head.scale is not None:
-            warnings.warn(
-                f"{backbone.label} shifts or rescales its outputs after the head. The posterior accounts for that, "
-                "but laplace-torch's predictions describe the head's own output.",
-                stacklevel=2,
+        member, fit = self._member, self._state.fitted
+        fitted, source = member.fitted, self._runner.sources[member.source]
+        if fitted.head.shifted or fitted.head.scale is not None:
+            warn(
+                f"{source.label} shifts or rescales its outputs after the head. The posterior accounts for that, "
+                "but laplace-torch's predictions describe the head's own output."
             )
-        with engine.reading():
-            return laplace_torch.fitted(
-                TASKS[fit.task],
-                engine.shared.structure,
-                member.curvature,
-                theta=member.head.theta(backbone.model),
-                prior_mean=prior_mean(backbone, member.head, engine.own[self._index]),
-                prior_precision=member.prior_precision,
-                noise=fit.noise,
-                loss=member.loss,
-                rows=member.rows,
+        with self._runner.reading(self._state):
+            return laplace_torch.holding(
+                fit.task,
+                self._state.options.structure,
+                fitted.component.curvature.matrices(),
+                fitted.head.theta(source.model),
+                fitted.rows,
+                fitted.loss,
+                fit.noise.level if fit.noise else None,
+                prior_mean=prior_mean(source, fitted.head, member.options).flatten(),
+                prior_precision=self.prior_precision,
             )
 
     def __repr__(self) -> str:
-        name = type(self._engine.backbones[self._index].model).__name__
-        if self._engine.fit is None:
+        name, fitted = type(self._runner.sources[self._member.source].model).__name__, self._member.learnt
+        if fitted is None:
             return f"Member({name})"
-        member = self._engine.fit.members[self._index]
         return (
-            f"Member({name}, head={self.head_name!r} {member.width - (member.head.layer.bias is not None)}→"
-            f"{member.head.outputs}, prior_precision={self.prior_precision:.3g})"
+            f"Member({name}, head={self.head_name!r} {fitted.component.width - (fitted.head.layer.bias is not None)}→"
+            f"{fitted.head.outputs}, prior_precision={self.prior_precision:.3g})"
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_packed": pickles.pack(self._runner, self._state), "_index": self._index}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        Member.__init__(self, *pickles.restored(attributes), attributes["_index"])

@@ -1,7 +1,5 @@
 """Pictures of an ensemble and of its `Report`. Each draws on `ax`, or on a new figure, and returns the Axes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -9,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import options
-from .ensemble import ProbabilisticEnsemble, engine_of
+from .base import checks
+from .ensemble import ProbabilisticEnsemble, parts_of
 from .evaluation import metrics
 from .evaluation.records import OURS, PLAIN, SCORES, Records
 from .evaluation.report import MEMBERS, TITLES, Report
 from .predictive.sampling import sample
+from .tasks import TASKS, Draws, discrete
 
 try:
     import matplotlib.pyplot as plt
@@ -42,25 +41,14 @@ def reliability(report: Report, *, shifted: Any = None, ax: Axes | None = None) 
 
     It shows the test set, or the set named by `shifted`. A marker's area grows with the rows in its bin.
     """
-    records, ax = _labelled(report, shifted), _axes(ax)
+    records, ax, task = _labelled(report, shifted), _axes(ax), TASKS[report._task]
     for method in (OURS, PLAIN):
-        record = records[method]
-        if report._task == "regression":
-            levels = np.linspace(0, 1, 21)
-            covered = np.searchsorted(np.sort(np.abs(2 * record["below"].numpy() - 1)), levels, "right") / len(
-                record["below"]
-            )
-            ax.plot(levels, covered, color=_COLOURS[method], label=method)
-            continue
-        bins = (record["confidence"] * metrics.BINS).long().clamp(max=metrics.BINS - 1)
-        rows = np.bincount(bins)
-        x, y = (np.bincount(bins, v)[rows > 0] / rows[rows > 0] for v in (record["confidence"], 1 - record["loss"]))
-        ax.plot(x, y, color=_COLOURS[method], label=method)
-        ax.scatter(x, y, s=200 * np.sqrt(rows[rows > 0] / rows.sum()), color=_COLOURS[method], alpha=0.7)
+        promised, found, shares = task.reliability(records[method])
+        ax.plot(promised, found, color=_COLOURS[method], label=method)
+        if shares is not None:
+            ax.scatter(promised, found, s=200 * shares.sqrt(), color=_COLOURS[method], alpha=0.7)
     ax.plot([0, 1], [0, 1], **_DIAGONAL)
-    return _finish(
-        ax, *(("interval level", "coverage") if report._task == "regression" else ("confidence", "accuracy"))
-    )
+    return _finish(ax, *task.reliability_axes)
 
 
 def ood_histogram(report: Report, name: Any = None, *, score: str | None = None, ax: Axes | None = None) -> Axes:
@@ -70,7 +58,7 @@ def ood_histogram(report: Report, name: Any = None, *, score: str | None = None,
     """
     name, foreign = _foreign(report, name)
     available = [known for known in SCORES if known in foreign[OURS]]
-    score, ax = options.choice("score", score or available[0], available), _axes(ax)
+    score, ax = checks.choice("score", score or available[0], available), _axes(ax)
     values = report._test[OURS][score].numpy(), foreign[OURS][score].numpy()
     low, high = min(v.min() for v in values), max(np.quantile(v, 0.99) for v in values)
     for some, label, colour in zip(values, ("test", _text(name)), ("C0", "C3"), strict=True):
@@ -98,9 +86,9 @@ def risk_coverage(report: Report, *, shifted: Any = None, ax: Axes | None = None
     """Plot the error on the most confident rows against the share of rows that is kept."""
     records, ax = _labelled(report, shifted), _axes(ax)
     for method in (OURS, PLAIN):
-        risk = metrics.risk_coverage(records[method]["confidence"], records[method]["loss"])
+        risk = discrete.risk_coverage(records[method]["confidence"], records[method]["loss"])
         ax.plot(np.arange(1, len(risk) + 1) / len(risk), risk, color=_COLOURS[method], label=method)
-    return _finish(ax, "share of rows kept", "mean squared error" if report._task == "regression" else "error rate")
+    return _finish(ax, "share of rows kept", TASKS[report._task].loss_name)
 
 
 def shift(report: Report, metric: str = "nll", *, ax: Axes | None = None) -> Axes:
@@ -108,7 +96,7 @@ def shift(report: Report, metric: str = "nll", *, ax: Axes | None = None) -> Axe
     results = _checked(report)._results["shifted"]
     if not results:
         raise ValueError("The report has no shifted sets. Pass shifted={level: data} to evaluate.")
-    metric, ax = options.choice("metric", metric, report._results["test"][OURS]), _axes(ax)
+    metric, ax = checks.choice("metric", metric, report._results["test"][OURS]), _axes(ax)
     numeric = all(isinstance(name, Real) for name in results)
     names = sorted(results) if numeric else list(results)
     for method, colour in _COLOURS.items():
@@ -127,12 +115,12 @@ def uncertainty_map(
     ax: Axes | None = None,
 ) -> Axes:
     """Colour the plane around the rows `x` (B, 2) by a field of the prediction, `margin` times their range beyond."""
-    score, points = options.choice("score", score, ("novelty", *SCORES)), _columns(x, 2)
+    score, points = checks.choice("score", score, ("novelty", *SCORES)), _columns(x, 2)
     grid = np.meshgrid(*(_around(column, margin) for column in points.T))
     values = getattr(pe.predict(np.stack(grid, -1).reshape(-1, 2)), score).reshape(*grid[0].shape, -1).sum(-1)
     ax = _axes(ax)
     ax.figure.colorbar(ax.pcolormesh(*grid, values.cpu(), cmap="Blues", rasterized=True), ax=ax, label=score)
-    colours: dict[str, Any] = {"c": "C1"} if y is None else {"c": options.numbers("y", y).flatten(), "cmap": "autumn"}
+    colours: dict[str, Any] = {"c": "C1"} if y is None else {"c": checks.numbers("y", y).flatten(), "cmap": "autumn"}
     ax.scatter(points[:, 0], points[:, 1], s=10, edgecolors="k", linewidths=0.3, **colours)
     return ax
 
@@ -152,7 +140,7 @@ def regression_band(
     )
     ax.plot(grid, mean, color="C0", label="mean")
     if y is not None:
-        ax.scatter(points, options.numbers("y", y).reshape(len(points), -1)[:, 0], s=6, color="k", label="data")
+        ax.scatter(points, checks.numbers("y", y).reshape(len(points), -1)[:, 0], s=6, color="k", label="data")
     return _finish(ax, "input", "output")
 
 
@@ -160,13 +148,13 @@ def member_pca(pe: ProbabilisticEnsemble, x: Any, *, draws: int = 40, ax: Axes |
     """Plot each member, and `draws` from its posterior, by the first two principal components of outputs on `x`."""
     from sklearn.decomposition import PCA
 
-    engine, features, draws = engine_of(pe), pe.features(x), options.integer("draws", draws, 2)
-    clouds, generator = [], torch.Generator().manual_seed(0)
-    for index, weights in enumerate(torch.eye(len(engine.backbones), dtype=torch.float64)):
-        drawn = sample(engine.fitted, weights, engine.calibration, features._batches, draws, generator)
-        mean = torch.cat([batch[index].mean for batch in features._batches]).to(drawn) / pe.temperature
-        cloud = torch.cat([mean[None], drawn])
-        clouds.append((cloud - cloud.mean(-1, keepdim=True) if engine.mixture.task.coupled else cloud).flatten(1).cpu())
+    (runner, state), features, draws = parts_of(pe), pe.features(x), checks.integer("draws", draws, 2)
+    clouds, generator, mixture = [], torch.Generator().manual_seed(0), runner.mixture(state)
+    for index, weights in enumerate(torch.eye(len(state.members), dtype=torch.float64)):
+        drawn = sample(mixture, weights, features._batches, draws, generator)
+        mean = torch.cat([batch[index].mean for batch in features._batches]).to(drawn)
+        cloud = torch.cat([state.applied.scaling(Draws(mean, mean)).mean[None], drawn])
+        clouds.append((cloud - cloud.mean(-1, keepdim=True) if mixture.task.coupled else cloud).flatten(1).cpu())
     pca, ax = PCA(2, random_state=0), _axes(ax)
     for index, cloud in enumerate(pca.fit_transform(torch.cat(clouds).numpy()).reshape(len(clouds), -1, 2)):
         ax.scatter(cloud[1:, 0], cloud[1:, 1], s=10, color=f"C{index}", alpha=0.4, linewidths=0)
@@ -215,7 +203,7 @@ def _foreign(report: Report, name: Any) -> tuple[Any, Records]:
 
 
 def _columns(x: Any, count: int) -> np.ndarray:
-    points = options.numbers("x", x).numpy()
+    points = checks.numbers("x", x).numpy()
     points = points[:, None] if points.ndim == 1 else points
     if points.ndim != 2 or points.shape[1] != count or not len(points):
         raise ValueError(f"This plot needs inputs of shape (rows, {count}); got {points.shape}.")
@@ -223,5 +211,5 @@ def _columns(x: Any, count: int) -> np.ndarray:
 
 
 def _around(values: np.ndarray, margin: float) -> np.ndarray:
-    reach = options.number("margin", margin, 0) * (np.ptp(values) or 1.0)
+    reach = checks.number("margin", margin, 0) * (np.ptp(values) or 1.0)
     return np.linspace(values.min() - reach, values.max() + reach, 200)

@@ -1,7 +1,5 @@
 """An ensemble as a scikit-learn estimator, for pipelines, metrics, displays and MAPIE."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 from typing import Any, Self
@@ -11,9 +9,10 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from .data.sources import batches
-from .ensemble import ProbabilisticEnsemble, engine_of
+from .data.batches import batches
+from .ensemble import ProbabilisticEnsemble, parts_of
 from .predictive.prediction import Prediction
+from .tasks import TASKS
 
 __all__ = ["EnsembleClassifier", "EnsembleRegressor"]
 
@@ -22,7 +21,7 @@ _Rows = tuple[np.ndarray, np.ndarray]
 
 class _Estimator(BaseEstimator):
     ensemble: ProbabilisticEnsemble
-    _tasks: tuple[str, ...]
+    _discrete: bool
 
     def uncertainty(self, X: Any) -> dict[str, np.ndarray]:
         """Return `total`, `aleatoric` and `epistemic` as arrays, with `novelty` and `novelty_score` if calibrated."""
@@ -37,12 +36,12 @@ class _Estimator(BaseEstimator):
         return True
 
     def __sklearn_is_fitted__(self) -> bool:
-        return engine_of(self._current).fit is not None
+        return parts_of(self._current)[1].fit is not None
 
     def __sklearn_clone__(self) -> Self:
         """Share the networks, which no estimator changes, where `clone` would copy their weights."""
         parameters = self.get_params(deep=False)
-        ensemble = ProbabilisticEnsemble(engine_of(parameters.pop("ensemble")))
+        ensemble = ProbabilisticEnsemble(*parts_of(parameters.pop("ensemble")))
         return type(self)(ensemble, **copy.deepcopy(parameters))  # type: ignore[call-arg]
 
     @property
@@ -61,9 +60,9 @@ class _Estimator(BaseEstimator):
         return (self._typed(X), y), (self._typed(X_val), y_val)
 
     def _fit(self, X: Any, train: _Rows, val: _Rows | None, task: str) -> Self:
-        engine = engine_of(self.ensemble)
-        shared = replace(engine.shared, task=engine.fit.task if engine.fit else engine.shared.task or task)
-        fitted = ProbabilisticEnsemble(replace(engine, shared=shared, unpack=None)).fit(train, val)
+        runner, state = parts_of(self.ensemble)
+        state = state.for_task(state.fit.task.name if state.fit else state.options.task or task)
+        fitted = ProbabilisticEnsemble(replace(runner, unpack=None), state).fit(train, val)
         self._check_task(fitted)
         validate_data(self, X, skip_check_array=True)
         self.ensemble_ = fitted
@@ -71,25 +70,27 @@ class _Estimator(BaseEstimator):
 
     def _predict(self, X: Any) -> Prediction:
         check_is_fitted(self)
-        engine = engine_of(self._check_task(self._current))
+        runner, state = parts_of(self._check_task(self._current))
         # Only `fit` learns the columns' names and number.
         refitted = hasattr(self, "ensemble_")
         X = validate_data(self, X, reset=False, allow_nd=True) if refitted else check_array(X, allow_nd=True)
-        pe = self._current if engine.unpack is None else ProbabilisticEnsemble(replace(engine, unpack=None))
-        return pe.predict(iter(batches(self._typed(X), engine.shared.batch_size, "X")[0]))
+        pe = ProbabilisticEnsemble(replace(runner, unpack=None), state)
+        return pe.predict(iter(batches(self._typed(X), state.options.batch_size, "X")[0]))
 
     def _typed(self, X: np.ndarray) -> np.ndarray:
         """Turn whole numbers into floats, unless the model looks them up in an embedding."""
         if X.dtype.kind == "f":
             return X
-        return X.astype(np.int64 if engine_of(self.ensemble).backbones[0].wants_indices else np.float64)
+        return X.astype(np.int64 if parts_of(self.ensemble)[0].sources[0].wants_indices else np.float64)
 
     def _check_task(self, pe: ProbabilisticEnsemble) -> ProbabilisticEnsemble:
-        fit = engine_of(pe).fitted
-        if fit.task not in self._tasks or fit.members[0].head.position_axes != 1:
+        state = parts_of(pe)[1]
+        task, head = state.fitted.task, state.members[0].fitted.head
+        if task.discrete != self._discrete or head.position_axes != 1:
+            suitable = " or ".join(name for name, other in TASKS.items() if other.discrete == self._discrete)
             raise ValueError(
-                f"{type(self).__name__} needs an ensemble with one result a row, for {' or '.join(self._tasks)}; "
-                f"this one is for {fit.task} and has outputs with {fit.members[0].head.ndim} axes."
+                f"{type(self).__name__} needs an ensemble with one result a row, for {suitable}; "
+                f"this one is for {task.name} and has outputs with {head.ndim} axes."
             )
         return pe
 
@@ -102,7 +103,7 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
         classes: The label of each output column. If None, they are 0, 1, ... or else the sorted labels that `fit` sees.
     """
 
-    _tasks = ("classification", "binary", "multilabel")
+    _discrete = True
 
     def __init__(self, ensemble: ProbabilisticEnsemble, classes: Any = None) -> None:
         self.ensemble, self.classes = ensemble, classes
@@ -140,7 +141,7 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
         out = self._predict(X)
         probs = out.probs.cpu().double().numpy()
         # Rows that summed to 1 in float32 would fail scikit-learn's float64 checks.
-        return probs if out._task == "multilabel" else probs / probs.sum(1, keepdims=True)
+        return probs if out.labels.ndim == 2 else probs / probs.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the likeliest labels; for multilabel, a 0/1 matrix."""
@@ -151,11 +152,11 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
 
     def _count_classes(self, rows: np.ndarray) -> int:
         """Read the number of classes from the models, by a trial fit on two rows if the ensemble is unfitted."""
-        engine = engine_of(self.ensemble)
-        if engine.fit is None:
-            shared = replace(engine.shared, task=engine.shared.task or "classification", structure="diag")
-            engine = replace(engine, shared=shared, unpack=None).refitted(rows[:2])
-        return _columns(self._check_task(ProbabilisticEnsemble(engine)))
+        pe, (runner, state) = self.ensemble, parts_of(self.ensemble)
+        if state.fit is None:
+            options = replace(state.options, task=state.options.task or "classification", structure="diag")
+            pe = ProbabilisticEnsemble(replace(runner, unpack=None), replace(state, options=options)).fit(rows[:2])
+        return _columns(self._check_task(pe))
 
 
 class EnsembleRegressor(RegressorMixin, _Estimator):
@@ -165,7 +166,7 @@ class EnsembleRegressor(RegressorMixin, _Estimator):
         ensemble: The ensemble. It is never changed; `fit` leaves its result in `ensemble_`.
     """
 
-    _tasks = ("regression",)
+    _discrete = False
 
     def __init__(self, ensemble: ProbabilisticEnsemble) -> None:
         self.ensemble = ensemble
@@ -187,8 +188,8 @@ class EnsembleRegressor(RegressorMixin, _Estimator):
 
 
 def _columns(pe: ProbabilisticEnsemble) -> int:
-    fit = engine_of(pe).fitted
-    return 2 if fit.task == "binary" else len(fit.noise)
+    state = parts_of(pe)[1]
+    return state.fitted.task.columns(state.members[0].fitted.head.outputs)
 
 
 def _labels(classes: Any, outputs: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.fitting import held_out
+from pe_wrap.passes import held_out
 
 from .problems import problem
 

@@ -101,12 +101,18 @@ def precision_of(member):
 
 
 def assert_close(found, expected, tolerance=1e-5):
-    """Compare relative to the largest expected value."""
+    """Compare relative to the largest expected value in each row, or of all values if they have no rows."""
     found, expected = (np.asarray(torch.as_tensor(v).detach().double()) for v in (found, expected))
     assert found.shape == expected.shape
-    np.testing.assert_allclose(
-        found, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=0), equal_nan=False
-    )
+    scale = np.abs(expected).max(axis=tuple(range(expected.ndim > 1, expected.ndim)), initial=0, keepdims=True)
+    excess = np.abs(found - expected) - tolerance * scale
+    assert (excess <= 0).all(), f"found {found.flat[excess.argmax()]}, expected {expected.flat[excess.argmax()]}"
+
+
+def assert_rows_close(found, expected, tolerance=1e-5, floor=1e-9):
+    """Compare each value relative to itself, so that small uncertainties are checked as strictly as large ones."""
+    found, expected = (torch.as_tensor(value).detach().double() for value in (found, expected))
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=floor)
 
 
 def assert_matches(pe, inputs, model, head, logits, task="classification", kept=None, tolerance=1e-4, axis=-1):
@@ -130,8 +136,10 @@ def assert_matches(pe, inputs, model, head, logits, task="classification", kept=
     expected = predictive(task, [outputs], [covariances(jacobians, precision)], noise=noise)
     if task == "regression":
         assert_close(rows(out.mean), expected["mean"], tolerance)
-        assert_close(rows(out.epistemic), covariances(jacobians, precision).diagonal(dim1=1, dim2=2), 10 * tolerance)
+        assert_rows_close(
+            rows(out.epistemic), covariances(jacobians, precision).diagonal(dim1=1, dim2=2), 10 * tolerance
+        )
     else:
         assert_close(rows(out.probs), expected["probs"], max(tolerance, 1e-2))
         epistemic = rows(out.epistemic) if task == "multilabel" else out.epistemic.flatten()
-        assert_close(epistemic, expected["epistemic"], max(tolerance, 3e-2))
+        assert_rows_close(epistemic, expected["epistemic"], max(tolerance, 3e-2))

@@ -7,7 +7,7 @@ from scipy.optimize import minimize_scalar
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.fitting import held_out
+from pe_wrap.passes import held_out
 from pe_wrap.predictive import calibration
 
 from .oracle import assert_close
@@ -121,7 +121,7 @@ def test_the_capped_sample_is_uniform(monkeypatch):
     case, (x, y) = problem(), rows("classification", 20_000, 3)
     order = x.norm(dim=1).argsort()
     pe = case.wrap().calibrate((x[order], y[order]))
-    assert len(pe._engine.held_out((x, y), "data", True)[1].targets) == 1500
+    assert len(held_out.read_held_out(*pe._parts, (x, y), "data", True).targets) == 1500
     assert pe.predict(x).novelty.mean() == pytest.approx(0.5, abs=0.03)
 
 
@@ -147,5 +147,10 @@ def test_the_distance_is_a_class_centred_mahalanobis_distance():
     precision = (within + 0.01 * within.diag().mean() * torch.eye(10)).inverse()
     squared = torch.einsum("nc,nci,ij,ncj->n", probs, phi[:, None] - centres, precision, phi[:, None] - centres)
     expected = squared / phi.square().sum(1).clamp(max=4 * train.square().sum(1).mean())
-    found = pe._engine.mixture.gaussians.moments(pe.features(x)._batches[0], slice(7), with_distance=True).distance[1]
+    found = (
+        pe._parts[0]
+        .mixture(pe._parts[1])
+        .gaussians.moments(pe.features(x)._batches[0], slice(7), True)
+        .signals[1, :, 0]
+    )
     assert_close(found, expected.log(), 1e-5)

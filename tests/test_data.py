@@ -293,3 +293,31 @@ def test_a_packed_sequence_is_converted_whole():
     model, packed = Recurrent(), nn.utils.rnn.pack_sequence([X[:2], X[2:7], X[7:10]], enforce_sorted=False)
     pe = wrap(model, [(packed.double(), Y[:3])], prior_precision=1e12)
     assert_close(pe.predict(packed.double()).probs, model(packed).softmax(1))
+
+
+class PassesKeywordsOn(Signed):
+    def forward(self, x, **others):
+        return self.inner(x, **others)
+
+    def inner(self, x, gain=1):
+        return self.net(x * gain)
+
+
+def test_a_misshapen_input_that_goes_through_kwargs_is_never_dropped():
+    good, bad = ({"x": X, "gain": torch.full((50, width), 2.0), "id": Y, "y": Y} for width in (4, 3))
+    pe = wrap(PassesKeywordsOn(), [good])
+    assert torch.equal(pe(good), pe(2 * X))
+    for ensemble in (pe, wrap(PassesKeywordsOn(), (X, Y))):
+        with pytest.raises(RuntimeError, match="size of tensor"):
+            ensemble.predict(bad)
+    with pytest.raises(ValueError, match="first batch.*size of tensor"):
+        wrap(PassesKeywordsOn(), [bad])
+
+
+def test_a_batch_that_fails_is_not_read_in_another_way():
+    model, calls = TakesList(), []
+    pe = wrap(model, [([X[:, :2], X[:, 2:]], Y)])
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        pe.predict([X[:, :2], X[:, 3:]])
+    assert len(calls) == 1

@@ -12,6 +12,7 @@ from sklearn import metrics as sk
 
 from pe_wrap import ProbabilisticEnsemble, evaluate, plot
 from pe_wrap.evaluation import metrics
+from pe_wrap.tasks.discrete import risk_coverage
 
 from .oracle import assert_close
 from .problems import TASKS, mlp, problem
@@ -106,7 +107,7 @@ def test_diversity_of_a_worked_example():
 
 
 def test_tied_rows_share_their_risk():
-    risk = metrics.risk_coverage(torch.tensor([0.9, 0.5, 0.9, 1.0]), torch.tensor([1.0, 1, 0, 0]))
+    risk = risk_coverage(torch.tensor([0.9, 0.5, 0.9, 1.0]), torch.tensor([1.0, 1, 0, 0]))
     assert risk.tolist() == pytest.approx([0, 0.25, 1 / 3, 0.5])
 
 

@@ -11,7 +11,8 @@ import torch
 import transformers
 from torch import nn
 
-from pe_wrap import ProbabilisticEnsemble, export
+from pe_wrap import ProbabilisticEnsemble
+from pe_wrap.io import export
 
 from .oracle import assert_close
 from .problems import STRUCTURES, TASKS, Tailed, mlp, problem, rows

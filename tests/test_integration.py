@@ -6,7 +6,6 @@ from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble
 from pe_wrap.posterior.interpolation import interpolation
-from pe_wrap.predictive.points import standard_points
 from pe_wrap.tasks import TASKS, Draws
 
 from . import oracle
@@ -37,7 +36,7 @@ def test_kron_with_many_classes_equals_the_dense_root_at_the_same_points(dtype, 
     probe = x[:4] * torch.tensor([[0.1], [1], [3], [10]], dtype=dtype)
     mean, jacobians = oracle.jacobian(model, "2", lambda m: m(probe.double()))
     values, vectors = torch.linalg.eigh(oracle.covariances(jacobians, oracle.precision_of(pe.members[0])))
-    half = standard_points(SOFTMAX, 150, 300, seed=3)
+    half = SOFTMAX.points(150, 300, seed=3)
     logits = mean[..., None] + (vectors * values.sqrt()[:, None]) @ vectors.mT @ torch.cat([half, -half], 1)
     for name, value in oracle.from_draws("classification", logits.mT[None], torch.ones(1).double()).items():
         assert_close(getattr(pe.predict(probe), name), value, tolerance)
@@ -94,7 +93,7 @@ def test_a_masked_class_counts_as_absent(mask):
 
 @pytest.mark.parametrize(("classes", "draws"), [(2, 40), (10, 40), (100, 200), (3, 4096), (1000, 262), (5, 2)])
 def test_the_points_have_the_normals_covariance(classes, draws):
-    half = standard_points(SOFTMAX, classes, draws, seed=0)
+    half = SOFTMAX.points(classes, draws, seed=0)
     covariance = half @ half.T / half.shape[1]
     assert_close(covariance.diagonal(), torch.ones(classes), 1e-12)
     if draws >= 2 * classes:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pe_wrap import ProbabilisticEnsemble
+from pe_wrap.posterior import laplace_torch
 
 from . import oracle
 from .oracle import assert_close
@@ -60,7 +61,7 @@ def test_regression_to_laplace_has_the_noise_and_the_evidence():
 
 
 @pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
-def test_the_closed_form_backend_also_serves_laplace_torchs_own_fit(task):
+def test_laplace_torchs_own_fit_on_the_features_gives_the_same_posterior(task):
     case = problem(task, double=True)
     pe = exact(case.models[0], case.train)
     laplace, y = pe.members[0].to_laplace(), case.train[1]
@@ -181,3 +182,16 @@ def test_batching_and_order_do_not_change_the_fit(structure):
         for data, size in (((x, y), 3000), ((x.flip(0), y.flip(0)), 7))
     )
     assert_close(one.epistemic, other.epistemic, 1e-8)
+
+
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_a_fit_ends_in_a_laplace_object_whose_evidence_peaks_at_the_chosen_prior(structure, monkeypatch):
+    built, holding = [], laplace_torch.holding
+    monkeypatch.setattr(laplace_torch, "holding", lambda *args: built.append(holding(*args)) or built[-1])
+    case = problem()
+    pe = case.wrap(structure=structure)
+    for laplace, member in zip(built, pe.members, strict=True):
+        assert type(laplace).__name__ == f"{structure.title()}LLLaplace"
+        log_prior = torch.tensor([member.prior_precision], dtype=torch.float64).log().requires_grad_()
+        evidence = laplace.log_marginal_likelihood(prior_precision=log_prior.exp())
+        assert torch.autograd.grad(evidence, log_prior)[0].abs() < 1e-6

@@ -140,7 +140,7 @@ def test_a_member_restored_or_rearranged_is_not_changed():
     assert_close(pe.predict(x).epistemic, before)
 
 
-def test_data_is_read_once_and_each_backbone_runs_once_a_batch():
+def test_data_is_read_once_and_each_model_runs_once_a_batch():
     case, seen = problem(), []
     for index, model in enumerate(case.models):
         model[0].register_forward_hook(lambda _, args, out, index=index: seen.append((index, len(out))))
@@ -204,7 +204,7 @@ def test_files_are_plain_and_hold_no_training_rows(tmp_path):
         path = tmp_path / f"{count}.safetensors"
         ProbabilisticEnsemble.from_models(case.models, rows("classification", count, 0)).save(path)
         with safe_open(path, "np") as file:
-            assert json.loads(file.metadata()["pe_wrap"])["format_version"] == 1
+            assert json.loads(file.metadata()["pe_wrap"])["format_version"] == 2
             sizes.append({name: file.get_tensor(name).shape for name in file.keys()})  # noqa: SIM118
     assert sizes[0] == sizes[1]
 
@@ -259,3 +259,42 @@ def test_progress_shows_on_request_and_not_in_a_pipe(capsys):
     assert capsys.readouterr().err == ""
     case.wrap(progress=True)
     assert "train_data" in capsys.readouterr().err
+
+
+def test_an_add_during_another_threads_calibrate_is_kept():
+    case, reading, asked = problem(), threading.Event(), threading.Event()
+    pe = ProbabilisticEnsemble.from_models(case.models[:2], case.train)
+
+    def slow():
+        reading.set()
+        asked.wait(1)
+        yield case.val
+
+    with ThreadPoolExecutor(1) as pool:
+        calibrating = pool.submit(pe.calibrate, slow())
+        reading.wait(30)
+        pe.add(case.models[2], case.train, case.val)
+        asked.set()
+        calibrating.result()
+    assert torch.equal(pe(case.test[0]), case.wrap(calibrated=True)(case.test[0]))
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+def test_a_member_of_weight_0_spoils_nothing(task):
+    case = problem(task)
+    pe, x = case.wrap(calibrated=True, mixture_weights=[1, 0, 1]), case.test[0][:5].clone().requires_grad_()
+    before = pe.predict(x)
+    case.models[1][1].register_forward_hook(lambda _, args, out: out * torch.nan)
+    after = pe.predict(x)
+    assert torch.equal(after.epistemic, before.epistemic)
+    assert torch.equal(after.novelty, before.novelty)
+    assert torch.autograd.grad(pe(x).sum(), x)[0].isfinite().all()
+    assert task != "regression" or torch.equal(after.interval()[0], before.interval()[0])
+
+
+def test_features_of_another_variance_are_refused():
+    model, (x, y) = Tailed(lambda z, h: (z[:, :2], z[:, 2:].exp()), 4), rows("regression", 30, 0)
+    first, *others = (ProbabilisticEnsemble.from_models(model, (x, y), variance=v) for v in ("var", "std", None))
+    for other in others:
+        with pytest.raises(ValueError, match="another variance="):
+            other.predict(first.features(x))

@@ -1,23 +1,21 @@
-"""Saved files: damaged ones, foreign ones, and those of earlier releases."""
+"""Saved files: damaged ones, foreign ones, and writes that fail."""
 
 import json
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from pe_wrap import ProbabilisticEnsemble, storage
+from pe_wrap import ProbabilisticEnsemble
+from pe_wrap.io import storage
 
-from .oracle import assert_close
-from .problems import OUTPUTS, Tailed, mlp, problem, rows
+from .problems import Tailed, mlp, problem, rows
 
 load = ProbabilisticEnsemble.load
-FORMATS = Path(__file__).parent / "formats"
 
 
 @pytest.fixture
@@ -67,8 +65,8 @@ def test_tensors_of_the_wrong_shape_or_missing_are_refused(saved):
 
 
 def test_a_newer_format_is_refused(saved):
-    rewrite(saved[0], lambda _, description: description.update(format_version=2))
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+    rewrite(saved[0], lambda _, description: description.update(format_version=3))
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
         load(*saved)
 
 
@@ -139,15 +137,36 @@ def test_a_process_killed_while_saving_leaves_the_earlier_file(saved, tmp_path):
     assert path.read_bytes() == content
 
 
-@pytest.mark.parametrize(
-    ("task", "structure"), [("classification", "kron"), ("regression", "full"), ("binary", "diag")]
-)
-def test_files_of_format_1_still_open(task, structure):
-    recorded = load_file(FORMATS / f"1-{task}-expected.safetensors")
-    models = torch.nn.ModuleList(mlp(OUTPUTS[task], hidden) for hidden in (6, 9))
-    models.load_state_dict({name[7:]: t for name, t in recorded.items() if name.startswith("models.")})
-    pe = load(FORMATS / f"1-{task}.safetensors", models)
-    assert f"structure='{structure}', calibrated" in repr(pe)
-    out = pe.predict(recorded["x"])
-    for name in ("mean" if task == "regression" else "probs", "epistemic", "aleatoric", "novelty", "novelty_score"):
-        assert_close(getattr(out, name), recorded[name], 1e-4)
+def test_a_state_that_claims_a_huge_size_is_refused_without_allocating(saved):
+    def claim(_, description):
+        for member in description["members"]:
+            member["head"]["outputs"] = 10**10
+
+    rewrite(saved[0], claim)
+    with pytest.raises(ValueError, match="damaged.*10000000000"):
+        load(*saved)
+
+
+def test_tensors_that_share_memory_are_saved_at_any_size(tmp_path):
+    model, x = torch.nn.Linear(1, 2**16), torch.randn(3, 1)
+    pe = ProbabilisticEnsemble.from_models(
+        model, (x, x > 0), task="multilabel", structure="diag", unpack=lambda b: (b[0], b[1].expand(-1, 2**16))
+    )
+    pe.save(tmp_path / "pe")
+    assert torch.equal(load(tmp_path / "pe", model)(x), pe(x))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
+def test_a_full_disk_is_an_os_error(tmp_path):
+    torch.save(problem().wrap(), tmp_path / "pe")
+    code = (
+        "import pytest, resource, signal, sys, torch\n"
+        "pe = torch.load('pe', weights_only=False)\n"
+        "signal.signal(signal.SIGXFSZ, signal.SIG_IGN)\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))\n"
+        "pytest.raises(OSError, pe.save, 'pe.safetensors')\n"
+        "for name in ('pe.pt2', 'pe.onnx'):\n"
+        "    pytest.raises(OSError, pe.export, name, torch.ones(2, 4))\n"
+    )
+    subprocess.run([sys.executable, "-B", "-c", code], cwd=tmp_path, check=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["pe"]

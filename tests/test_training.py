@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, default_collate
 
 from pe_wrap import ProbabilisticEnsemble, auel_loss, evaluate, refine_members, train_auel, with_weights
-from pe_wrap.training import row_weights
 
 from .oracle import assert_close
 from .problems import OUTPUTS, TASKS, Tailed, loss, mlp, problem, rows
@@ -154,27 +153,19 @@ def test_add_shares_the_weight_and_does_not_hide_a_change():
         pe.add(mlp(), case.train)
 
 
-@pytest.mark.parametrize("cache", [2**27, 10])
 @pytest.mark.parametrize("task", TASKS)
-def test_train_auel_weights_each_member_by_the_earlier_ones(task, cache, monkeypatch):
-    monkeypatch.setattr(row_weights, "_CACHE_ENTRIES", cache)
-    data, seen, passes = rows(task, 100, 0), [], []
+def test_train_auel_weights_each_member_by_the_earlier_ones(task):
+    data, seen = rows(task, 100, 0), []
 
     def train(model, loader):
         seen.append(weights_by_row(loader, data[0]))
         sgd(model, loader, task)
-        if len(seen) == 1:
-            model.register_forward_hook(lambda _, args, out: passes.append(len(out)))
 
     pe = train_auel(lambda: mlp(OUTPUTS[task]), data, n_members=4, a=0.2, train=train, batch_size=25)
-    if cache > 10:
-        assert passes.count(25) == 4 * (3 if task == "regression" else 2)
     models = [member.model for member in pe.members]
     assert torch.equal(seen[0], torch.ones(100))
     for count in (1, 2, 3):
-        # Regression members are fitted with their own noise level until the last one is trained.
-        tolerance = 0.1 if task == "regression" else 1e-3
-        assert_close(seen[count], wrap(models[:count], data).auel_weights(data, a=0.2), tolerance)
+        assert_close(seen[count], wrap(models[:count], data).auel_weights(data, a=0.2))
     assert_close(pe.predict(data[0]).epistemic, wrap(models, data).predict(data[0]).epistemic)
 
 

@@ -1,10 +1,9 @@
 """Notices that a model has changed since its posterior was fitted."""
 
-from __future__ import annotations
-
 import hashlib
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -27,44 +26,65 @@ def digest(model: nn.Module) -> str:
     return hasher.hexdigest()
 
 
+@dataclass(frozen=True, eq=False)
+class Fingerprint:
+    """A model as it was when a posterior was fitted."""
+
+    digest: str
+    kinds: str | None = None
+    """Its modules' classes, unless they are to be taken from the first model whose digest matches."""
+
+
 class Sentinel:
-    """Compares the head exactly, and a sample of every other tensor, with their values when it was made.
+    """Compares the head exactly, and a sample of every other tensor, with their values when the digest matched.
 
     `Tensor._version` would be cheaper, but fused optimisers and edits through `.data` do not advance it.
     """
 
-    def __init__(self, model: nn.Module, head: Collection[Tensor]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._exact = {name for name, tensor in _weights(model) if any(tensor is part for part in head)}
-        self._view: _View | None = _View(model, self._exact)
-        self._expected, self._kinds = [t.clone() for t in self._view.read()], self._view.kinds
+        self._known: WeakKeyDictionary[Fingerprint, tuple[_View, str, list[Tensor]]] = WeakKeyDictionary()
 
-    def modules(self) -> list[nn.Module] | None:
-        """Return the model's modules, or None if its weights have changed."""
-        view = self._view
-        if view is None or not view.is_current():
-            view = self._view = _View(self._model, self._exact)
-        found, expected = view.read(), self._expected
-        if len(found) != len(expected) or view.kinds != self._kinds:
+    def take(self, head: Collection[Tensor], known_digest: str | None = None) -> Fingerprint:
+        """Return the fingerprint of the model as it is now."""
+        fingerprint = Fingerprint(known_digest or digest(self._model), _kinds(self._model.modules()))
+        self._remember(fingerprint, {name for name, t in _weights(self._model) if any(t is part for part in head)})
+        return fingerprint
+
+    def modules(self, fingerprint: Fingerprint, head: Callable[[], Collection[Tensor]]) -> list[nn.Module] | None:
+        """Return the model's modules, or None if it has changed."""
+        if fingerprint not in self._known:
+            if digest(self._model) != fingerprint.digest:
+                return None
+            now = self.take(head(), fingerprint.digest)
+            view, kinds, expected = self._known[now]
+            self._known[fingerprint] = view, fingerprint.kinds or kinds, expected
+        view, kinds, expected = self._known[fingerprint]
+        if not view.is_current():
+            view = _View(self._model, view.exact)
+            self._known[fingerprint] = view, kinds, expected
+        found = view.read()
+        if len(found) != len(expected) or view.kinds != kinds:
             return None
-        same = all(
-            a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
-            for a, b in zip(found, expected, strict=True)
-        )
-        if not same and all(map(_same_values, found, expected)):
-            same, self._expected = True, [t.clone() for t in found]
-        return view.modules if same else None
+        pairs = zip(found, expected, strict=True)
+        if not all(a.dtype == b.dtype and a.device == b.device and torch.equal(a, b) for a, b in pairs):
+            if not all(map(_same_values, found, expected)):
+                return None
+            self._remember(fingerprint, view.exact)
+        return view.modules
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_view": None}
+    def _remember(self, fingerprint: Fingerprint, exact: Collection[str]) -> None:
+        with torch.inference_mode(False):
+            view = _View(self._model, exact)
+            self._known[fingerprint] = view, view.kinds, [tensor.clone() for tensor in view.read()]
 
 
 class _View:
     """Views of the watched entries, so that reading them all takes one operation."""
 
     def __init__(self, model: nn.Module, exact: Collection[str]) -> None:
-        self.modules = list(model.modules())
-        self.kinds = " ".join(type(module).__name__ for module in self.modules)
+        self.exact, self.modules = exact, list(model.modules())
+        self.kinds = _kinds(self.modules)
         self._registries = [
             (registry, list(registry.values()))
             for module in self.modules
@@ -95,6 +115,10 @@ class _View:
 
     def _read_addresses(self) -> list[int]:
         return [tensor.data_ptr() for tensor in self._tensors if not tensor.is_sparse]
+
+
+def _kinds(modules: Iterable[nn.Module]) -> str:
+    return " ".join(type(module).__name__ for module in modules)
 
 
 def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

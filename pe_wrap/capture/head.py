@@ -1,7 +1,5 @@
 """The record of where a model's head is and how its output comes from it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

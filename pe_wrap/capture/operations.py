@@ -1,7 +1,5 @@
 """What kind of torch call a `TorchFunctionMode` is looking at."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Finds the main tensor, and any predicted variance, in whatever a model returns."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -26,7 +24,7 @@ VARIANCE_FORMS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Unexplained(Exception):
-    """Why a layer does not explain a model's output. The probe and the backbone add the member and the remedy."""
+    """Why a layer does not explain a model's output. The probe and the source add the member and the remedy."""
 
 
 def float_outputs(output: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
@@ -48,7 +46,7 @@ def follow(output: Any, path: Path) -> Tensor:
     return output
 
 
-def mean_and_spread(output: Any, path: Path, axis: int) -> tuple[Tensor, Tensor]:
+def mean_and_noise(output: Any, path: Path, axis: int) -> tuple[Tensor, Tensor]:
     """Split a regression model's output: a pair, or one tensor with the means first along `axis`."""
     found = dict(float_outputs(output))
     mean = follow(output, path)

@@ -1,7 +1,5 @@
 """Finds a model's head on a few rows, and proves it by really changing the head's weights."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -11,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..borrowing import borrowed_randomness
+from ..base.nested import common_length, map_leaves, take_rows
+from ..base.precision import CPU, without_autocast
+from ..base.randomness import borrowed_randomness
+from ..base.rows import ALL
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.conversion import Feeding, convert, needs_cast
-from ..data.nested import common_length, map_leaves, take_rows
-from ..precision import CPU, without_autocast
-from .backbone import WRAP_REMEDY, Backbone
-from .features import ALL
 from .head import Head
 from .operations import Function
 from .outputs import MAIN_KEYS, Path, Unexplained, float_outputs
+from .source import WRAP_REMEDY, Source
 from .survey import Layer, Survey
 from .tail import Tail
 from .tape import Tape
@@ -30,21 +28,22 @@ _CANDIDATES = 6
 """How many of the last layers are tried for one output."""
 
 
-def find_head(backbone: Backbone, call: Call, name: str | None) -> Head:
+def find_head(source: Source, call: Call, name: str | None) -> Head:
     """Return the head that explains the model's output, or raise an error that says why none does."""
+    source.feeder.forget()
     with borrowed_randomness():
         if (common_length(call) or 0) > _ROWS:
             # Not every batch can be cut (a graph, a fixed batch size), so the whole one has the last word.
             with suppress(ValueError):
-                return _Probe(backbone, take_rows(call, slice(_ROWS))).find(name)
-        return _Probe(backbone, call).find(name)
+                return _Probe(source, take_rows(call, slice(_ROWS))).find(name)
+        return _Probe(source, call).find(name)
 
 
 class _Probe:
-    def __init__(self, backbone: Backbone, call: Call) -> None:
-        self.backbone, self.call, self.label = backbone, call, backbone.label
+    def __init__(self, source: Source, call: Call) -> None:
+        self.source, self.call, self.label = source, call, source.label
         self.feeding = Feeding(cast=not self._takes_own_types(), clone=True)
-        output, self.survey = self._run(lambda: Survey(backbone.model))
+        output, self.survey = self._run(lambda: Survey(source.model))
         self.outputs = {path: t for path, t in float_outputs(output) if t.ndim or not path}
         if not self.outputs:
             raise ValueError(
@@ -62,7 +61,7 @@ class _Probe:
         # An embedding beside the logits and logits beside a second head that reads them look the same.
         rivals = [head for path in features for head in self._passing(path, self._last_layers(path))[0]]
         path = next(path for path in paths if path not in features)
-        if not named and path and isinstance(path[-1], str) and self.backbone.variance is None:
+        if not named and path and isinstance(path[-1], str) and self.source.variance is None:
             others = [p for p in paths if p != path and p not in features]
             rivals += [head for p in others for head in self._passing(p, self._last_layers(p))[0]]
         head = self._choose(path, self._last_layers(path))
@@ -134,9 +133,9 @@ class _Probe:
 
     def _verify(self, path: Path, layer: Layer) -> Head:
         head = Head(layer, path, ndim=0, axis=None, outputs=0)
-        weights = head.tensors(self.backbone.model)
+        weights = head.tensors(self.source.model)
         output, tape = self._run(lambda: Tape(weights[0]))
-        result, _ = self.backbone.main_output(output, tape, head)
+        result, _ = self.source.main_output(output, tape, head)
         if tape.output.ndim < 2:
             raise ValueError(
                 f"{self.label}: the input of {layer.name!r} has no batch axis. Pass batches, a Dataset or an (X, y) "
@@ -157,7 +156,7 @@ class _Probe:
 
     def _change_weights(self, head: Head, weights: list[Tensor], output: Any, tape: Tape) -> None:
         """Check that the features predict the effect of a real change of the head's weights."""
-        before = self.backbone.read(output, tape, head)
+        before = self.source.read(output, tape, head)
         generator = torch.Generator().manual_seed(0)
         reach = 4 * (1 + float(tape.output.abs().max()))
         # float16 overflows early, so the change must leave room for whatever scales the head's output.
@@ -170,7 +169,7 @@ class _Probe:
         ]
         swaps = {id(old): new for old, new in zip(weights, changed, strict=True)}
         output, (tape, _) = self._run(lambda: _both(Tape(changed[0]), _Swap(swaps)))
-        after = self.backbone.read(output, tape, head)
+        after = self.source.read(output, tape, head)
         step = head.select(*changed) - head.select(*weights)
         rows = ALL if len(before.mean) <= 1024 else torch.linspace(0, len(before.mean) - 1, 1024).long()
         expected = before.phi(rows, torch.float64, CPU) @ step.T * head.scale_vector()
@@ -187,18 +186,18 @@ class _Probe:
 
     def _takes_own_types(self) -> bool:
         """Tell whether the model runs on floats of another type than its weights, as one that normalises them may."""
-        backbone, like = self.backbone, self.backbone.first_weight
+        source, like = self.source, self.source.first_weight
         if needs_cast(self.call, like):
-            for reading in backbone.signature.readings(self.call):
+            for reading in source.signature.readings(self.call).values():
                 with suppress(Exception):
-                    args, kwargs = convert(reading, like, backbone.wants_indices, Feeding(cast=False, clone=True))
-                    backbone.model(*args, **kwargs)
+                    args, kwargs = convert(reading, like, source.wants_indices, Feeding(cast=False, clone=True))
+                    source.model(*args, **kwargs)
                     return True
         return False
 
     def _run(self, watcher: Any) -> tuple[Any, Any]:
         try:
-            return self.backbone.call(self.call, self.feeding, watcher)
+            return self.source.call(self.call, self.feeding, watcher)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -1,7 +1,5 @@
 """Maps one forward pass as a graph, to find the layers that could be the head."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..data.nested import tensors
+from ..base.nested import tensors
 from .operations import LAYERS, Function, layer_call, overwritten
 
 

@@ -5,8 +5,6 @@ a temperature) and a fixed factor on each output. Then φ is P applied to the he
 by replaying the steps on chosen values, so no step needs to be known by name.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..precision import at_least_float32, widest
-from .features import HeadFeatures, Layout, as_rows
+from ..base.features import HeadFeatures
+from ..base.precision import at_least_float32, widest
+from ..base.rows import Layout, as_rows
 from .head import Head
 from .outputs import Unexplained
 from .tape import Tape

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..data.nested import map_leaves, tensors
+from ..base.nested import map_leaves, tensors
 from .operations import LAYERS, Function, layer_call, name_of, overwritten
 
 _LINKS = frozenset({"softmax", "log_softmax", "sigmoid", "expit", "log_sigmoid"})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .nested import common_length, is_array, leaves, map_leaves, rebuilt, to_tensor
+from ..base.checks import warn
+from ..base.nested import common_length, is_array, leaves, map_leaves, rebuilt, to_tensor
 
 Unpack = Callable[[Any], tuple[Any, Any]]
 
@@ -79,20 +79,20 @@ class Signature:
             targets = next(iter(targets.values())) if len(targets) == 1 else targets_in(targets)
         return Call(tuple(batch[:inputs]), {}), targets
 
-    def readings(self, call: Call) -> list[Call]:
-        """List the ways to hand `call` to the model, the likeliest first."""
+    def readings(self, call: Call) -> dict[str, Call]:
+        """Name the ways to hand `call` to the model, the likeliest first."""
         if call.kwargs or len(call.args) != 1:
             # A keyword that the user spelt out is an input if the model names it. Hugging Face's would add a loss.
             withheld = {key for key in TARGET_KEYS if key not in self.keywords or key == "labels"} - set(self.required)
-            return [Call(call.args, {key: value for key, value in call.kwargs.items() if key not in withheld})]
+            return {"given": Call(call.args, {key: value for key, value in call.kwargs.items() if key not in withheld})}
         (only,) = call.args
         if isinstance(only, Mapping):
             return self._mapping_readings(self.without_targets(only))
         if isinstance(only, tuple | list) and len(only) >= len(self.required):
-            spread = Call(tuple(only), {})
+            unpacked = {"unpacked": Call(tuple(only), {})}
             if self.any_positional or len(only) <= len(self.required) + len(self.optional):
-                return [spread] if len(self.required) > 1 else [call, spread]
-        return [call]
+                return unpacked if len(self.required) > 1 else {"given": call} | unpacked
+        return {"given": call}
 
     def _count_inputs(self, batch: tuple[Any, ...] | list[Any]) -> int:
         required, first = max(len(self.required), 1), batch[0]
@@ -116,23 +116,22 @@ class Signature:
         """Drop the targets from a batch, unless the model cannot run without them."""
         return rebuilt(mapping, {k: v for k, v in mapping.items() if k not in TARGET_KEYS or k in self.required})
 
-    def _mapping_readings(self, inputs: Mapping[str, Any]) -> list[Call]:
+    def _mapping_readings(self, inputs: Mapping[str, Any]) -> dict[str, Call]:
         named = {k: v for k, v in inputs.items() if k in self.keywords}
-        readings = []
-        if named.keys() >= set(self.required):
-            readings += [Call((), dict(inputs))] if self.any_keyword else []
-            readings += [Call((), named)] if named else []
+        readings = {}
+        if named.keys() >= set(self.required) and (named or self.any_keyword):
+            readings["keywords"] = Call((), dict(inputs) if self.any_keyword else named)
         if named and not self.any_keyword and (unfilled := [name for name in self.optional if name not in named]):
             unused = [k for k, v in inputs.items() if k not in named and "mask" in str(k) and is_array(v)]
             if unused:
                 message = (
                     f"The model takes no {unused[0]!r}, so it runs without it. Its optional inputs are {unfilled}."
                 )
-                warnings.warn(message, stacklevel=2)
+                warn(message)
         if len(self.required) <= 1 and not (named and readings):
             arrays = [v for v in inputs.values() if is_array(v)]
-            readings += [Call((arrays[0],), {})] if len(arrays) == 1 else []
-            readings += [Call((inputs,), {})]
+            readings |= {"array": Call((arrays[0],), {})} if len(arrays) == 1 else {}
+            readings["mapping"] = Call((inputs,), {})
         if not readings:
             raise ValueError(
                 f"The model's forward needs {list(self.required)}, but the batch has {list(inputs)}. {UNPACK_REMEDY}"

@@ -1,7 +1,5 @@
 """Brings inputs to a model's device and type."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Iterator
@@ -11,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ..base.nested import is_array, is_table, leaves, map_leaves, to_tensor
 from .calls import Call
-from .nested import is_array, is_table, leaves, map_leaves, to_tensor
 
 
 class Feeding(NamedTuple):
@@ -24,17 +22,17 @@ class Feeding(NamedTuple):
     """Whether it writes into its inputs, which other members and the user still need."""
 
 
-def conversions(call: Call, like: Tensor, wants_indices: bool, feeding: Feeding) -> Iterator[Call]:
-    """Yield `call` with tensors on the device of `like`: the likeliest form, then any others that differ from it."""
-    yield convert(call, like, wants_indices, feeding)
+def conversions(call: Call, like: Tensor, wants_indices: bool, feeding: Feeding) -> Iterator[dict[str, Any]]:
+    """Yield options for `convert`: the likeliest, then any others that give a different result."""
+    yield {"feeding": feeding}
     arrays = [(leaf, to_tensor(leaf)) for leaf in leaves(call) if is_array(leaf)]
     if not feeding.cast and needs_cast(call, like):
-        yield convert(call, like, wants_indices, feeding._replace(cast=True))
+        yield {"feeding": feeding._replace(cast=True)}
     # Bytes are left out: they are images that have yet to be scaled.
     if not wants_indices and any(leaf is not t and t.dtype in (torch.int32, torch.int64) for leaf, t in arrays):
-        yield convert(call, like, wants_indices, feeding, whole_numbers=True)
+        yield {"feeding": feeding, "whole_numbers": True}
     if not like.is_cpu and any(_may_be_lengths(tensor) for _, tensor in arrays):
-        yield convert(call, like, wants_indices, feeding, move_lengths=False)
+        yield {"feeding": feeding, "move_lengths": False}
 
 
 def needs_cast(call: Call, like: Tensor) -> bool:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from .. import options
-from ..borrowing import borrowed_randomness
+from ..base import checks
+from ..base.nested import map_leaves, tensors, to_tensor
+from ..base.randomness import borrowed_randomness
+from .batches import count_rows, is_columns, is_dataset, with_array_targets
 from .calls import TARGET_KEYS, Signature, Unpack, targets_in
-from .nested import map_leaves, tensors, to_tensor
-from .sources import count_rows, is_columns, is_dataset, with_array_targets
 
 
 def with_weights(dataset: Any, weights: Any) -> Dataset[tuple[Any, Any, Tensor]]:
@@ -113,7 +113,7 @@ class _Columns(Dataset[Any]):
 
 class _Weighted(Dataset[Any]):
     def __init__(self, dataset: Any, weights: Any, arrange: Callable[[Any], tuple[Any, ...]]) -> None:
-        self._dataset, self._arrange, self._weights = dataset, arrange, options.numbers("weights", weights).float()
+        self._dataset, self._arrange, self._weights = dataset, arrange, checks.numbers("weights", weights).float()
         if self._weights.shape != (len(dataset),):
             raise ValueError(
                 f"weights needs one entry for each of the {len(dataset)} rows; got {tuple(self._weights.shape)}."

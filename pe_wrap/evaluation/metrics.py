@@ -1,33 +1,9 @@
-"""Metrics of per-row values. scikit-learn and torchmetrics are imported on use, since they take seconds."""
-
-from __future__ import annotations
+"""Detection and diversity, from per-row values. scikit-learn is imported on use, since it takes a second."""
 
 import math
 
 import torch
 from torch import Tensor
-
-BINS = 15
-INTERVAL = 0.9
-
-
-def calibration_errors(confidence: Tensor, correct: Tensor) -> dict[str, float]:
-    """Return the expected and the maximum calibration error over equal-width bins of confidence."""
-    from torchmetrics.functional.classification import binary_calibration_error
-
-    # torchmetrics would give a confidence of exactly 1 a bin of its own.
-    confidence = confidence.double().clamp(0, 1 - 1e-12)
-    return {
-        "ece": float(binary_calibration_error(confidence, correct.long(), BINS, "l1")),
-        "mce": float(binary_calibration_error(confidence, correct.long(), BINS, "max")),
-    }
-
-
-def risk_coverage(confidence: Tensor, loss: Tensor) -> Tensor:
-    """Return the mean loss of the k most confident rows, for each k. Tied rows share their losses."""
-    _, groups, sizes = torch.unique(-confidence, return_inverse=True, return_counts=True)
-    means = torch.zeros(len(sizes), dtype=torch.float64).index_add_(0, groups, loss.double()) / sizes
-    return means.repeat_interleave(sizes).cumsum(0) / torch.arange(1, len(loss) + 1)
 
 
 def roc(ordinary: Tensor, foreign: Tensor) -> tuple[Tensor, Tensor]:

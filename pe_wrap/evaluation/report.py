@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..ensemble import ProbabilisticEnsemble, engine_of
+from ..ensemble import ProbabilisticEnsemble, parts_of
+from ..tasks import TASKS
+from ..tasks.gaussian import INTERVAL
 from . import metrics
 from .records import OURS, PLAIN, SCORES, Records, read_records
 
@@ -24,7 +25,7 @@ TITLES = {
     "mce": "MCE",
     "aurc": "AURC",
     "rmse": "RMSE",
-    "coverage": f"{metrics.INTERVAL:.0%} coverage",
+    "coverage": f"{INTERVAL:.0%} coverage",
     "auroc": "AUROC",
     "aupr": "AUPR",
     "fpr95": "FPR at 95%",
@@ -50,17 +51,20 @@ def evaluate(
         ood: `{name: data}` of foreign rows to tell from `test_data`. They need no targets.
         shifted: `{name: data}` of labelled rows under a shift. Numbers as names make an axis for `plot.shift`.
     """
-    engine = engine_of(pe)
+    runner, state = parts_of(pe)
     for name, sets in (("ood", ood), ("shifted", shifted)):
         if sets is not None and not isinstance(sets, Mapping):
             raise TypeError(
                 f'{name} must map names to data, as in {name}={{"noise": loader}}; got {type(sets).__name__}.'
             )
     return Report(
-        engine.fitted.task,
-        read_records(engine, test_data, "test_data", labelled=True),
-        {key: read_records(engine, data, f"ood[{key!r}]", labelled=False) for key, data in (ood or {}).items()},
-        {key: read_records(engine, data, f"shifted[{key!r}]", labelled=True) for key, data in (shifted or {}).items()},
+        state.fitted.task.name,
+        read_records(runner, state, test_data, "test_data", labelled=True),
+        {key: read_records(runner, state, data, f"ood[{key!r}]", labelled=False) for key, data in (ood or {}).items()},
+        {
+            key: read_records(runner, state, data, f"shifted[{key!r}]", labelled=True)
+            for key, data in (shifted or {}).items()
+        },
     )
 
 
@@ -75,7 +79,7 @@ class Report:
             "test": _quality(task, test),
             "shifted": {name: _quality(task, records) for name, records in shifted.items()},
             "ood": {name: _detection(test, records) for name, records in ood.items()},
-            "diversity": metrics.diversity(torch.stack(right)) if task != "regression" and len(right) > 1 else {},
+            "diversity": metrics.diversity(torch.stack(right)) if TASKS[task].discrete and len(right) > 1 else {},
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -127,20 +131,7 @@ def _table(title: str, rows: Mapping[str, Mapping[str, float]]) -> list[list[str
 
 
 def _quality(task: str, records: Records) -> dict[str, Any]:
-    def measure(record: dict[str, Tensor]) -> dict[str, float]:
-        loss, nll = (float(record[name].double().mean()) for name in ("loss", "nll"))
-        if task == "regression":
-            inside = (record["below"] - 0.5).abs() <= metrics.INTERVAL / 2
-            return {"rmse": loss**0.5, "nll": nll, "coverage": float(inside.double().mean())}
-        return {
-            "accuracy": 1 - loss,
-            "nll": nll,
-            "brier": float(record["brier"].double().mean()),
-            **metrics.calibration_errors(record["confidence"], record["loss"] == 0),
-            "aurc": float(metrics.risk_coverage(record["confidence"], record["loss"]).mean()),
-        }
-
-    return _with_member_mean({method: measure(record) for method, record in records.items()})
+    return _with_member_mean({method: TASKS[task].metrics(record) for method, record in records.items()})
 
 
 def _detection(ordinary: Records, foreign: Records) -> dict[str, Any]:

@@ -3,17 +3,12 @@
 The head's (C, D) weights have the precision H + δI, with H = Σ_rows Λ ⊗ φφᵀ and the weights in row-major order.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
-
-Sums = dict[str, Tensor]
-"""Plain float64 sums over rows, so that batches and processes merge by addition."""
 
 Sampler = Callable[[Tensor], Tensor]
 """Maps roots to (N, B, C, S) deviations of the outputs."""
@@ -50,24 +45,31 @@ class Covariances(ABC):
 class Curvature(ABC):
     """H, factorised once, in float64. Subclasses are frozen dataclasses of tensors."""
 
-    @staticmethod
-    @abstractmethod
-    def sum_shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
-        """Return the shapes of the sums that the backend adds to."""
+    name: ClassVar[str]
 
     @staticmethod
     @abstractmethod
-    def shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
-        """Return the shapes of the fields."""
+    def sum_shape(outputs: int, width: int) -> tuple[int, ...]:
+        """Return the shape of the sum that the structure needs besides Σ φφᵀ."""
+
+    @staticmethod
+    @abstractmethod
+    def add(total: Tensor, phi: Tensor, d: Tensor, u: Tensor | None) -> None:
+        """Add rows with Λ = diag(d) − uuᵀ to that sum. No autodiff is needed, as the head's Jacobian is I ⊗ φᵀ."""
+
+    @staticmethod
+    @abstractmethod
+    def assemble(total: Tensor, inputs: Tensor, factors: Tensor) -> Any:
+        """Return H as laplace-torch holds it, given the mean of φφᵀ, with each Λ scaled on both sides by `factors`."""
 
     @classmethod
     @abstractmethod
-    def from_sums(cls, sums: Sums, rows: int, factors: Tensor) -> Self:
-        """Factorise, after multiplying every Λ on both sides by diag(`factors`)."""
+    def read(cls, laplace: Any) -> Self:
+        """Take the factors from a fitted laplace-torch object."""
 
     @abstractmethod
     def matrices(self) -> Any:
-        """Return H as laplace-torch's `state_dict` holds it."""
+        """Undo `read`."""
 
     @abstractmethod
     def eigenvalues(self) -> Tensor:
@@ -83,20 +85,6 @@ class Curvature(ABC):
         """Prepare members for prediction in the type and on the device of `like`."""
 
 
-def stack(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
-    """Stack in the type and on the device of `like`. Narrower members are padded with zeros, which change nothing."""
-    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
-    stacked = torch.zeros(len(tensors), *shape, dtype=like.dtype)
-    for slot, tensor in zip(stacked, tensors, strict=True):
-        slot[tuple(map(slice, tensor.shape))] = tensor
-    return stacked.to(like.device)
-
-
 def root(variances: Tensor) -> Tensor:
     """Take square roots whose gradient is finite at 0."""
     return variances.clamp(min=torch.finfo(torch.float32).tiny).sqrt()
-
-
-def with_negatives(values: Tensor) -> Tensor:
-    """Complete (..., S/2) to antithetic pairs."""
-    return torch.cat([values, -values], dim=-1)

@@ -4,29 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
-from .base import Covariances, Curvature, Posterior, Sampler, Sums, root, stack, with_negatives
+from ..base.stacking import stack, with_negatives
+from .base import Covariances, Curvature, Posterior, Sampler, root
 
 
 @dataclass(frozen=True)
 class Diag(Curvature):
+    name = "diag"
+
     values: Tensor
     """(C, D)."""
 
     @staticmethod
-    def sum_shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
-        return {"curvature": (outputs * width,)}
+    def sum_shape(outputs: int, width: int) -> tuple[int, ...]:
+        return outputs, width
 
     @staticmethod
-    def shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
-        return {"values": (outputs, width)}
+    def add(total: Tensor, phi: Tensor, d: Tensor, u: Tensor | None) -> None:
+        total.addmm_((d if u is None else d - u.square()).T, phi.square())
+
+    @staticmethod
+    def assemble(total: Tensor, inputs: Tensor, factors: Tensor) -> Tensor:
+        return (total.clamp(min=0) * factors[:, None].square()).flatten()
 
     @classmethod
-    def from_sums(cls, sums: Sums, rows: int, factors: Tensor) -> Self:
-        return cls(sums["curvature"].cpu().view(len(factors), -1).clamp(min=0) * factors[:, None].square())
+    def read(cls, laplace: Any) -> Self:
+        return cls(laplace.H.cpu().view(laplace.n_outputs, -1))
 
     def matrices(self) -> Tensor:
         return self.values.flatten().clone()

@@ -9,36 +9,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from ..base.stacking import stack, with_negatives
 from . import laplace_torch
-from .base import Covariances, Curvature, Posterior, Sampler, Sums, root, stack, with_negatives
+from .base import Covariances, Curvature, Posterior, Sampler, root
 from .quadratic import QuadraticForms
 
 
 @dataclass(frozen=True)
 class Full(Curvature):
+    name = "full"
+
     values: Tensor
     """(CD,)."""
     vectors: Tensor
     """(CD, CD), one eigenvector a column."""
 
     @staticmethod
-    def sum_shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
-        return {"curvature": (outputs * width, outputs * width)}
+    def sum_shape(outputs: int, width: int) -> tuple[int, ...]:
+        return outputs, width, outputs, width
 
     @staticmethod
-    def shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
-        return {"values": (outputs * width,), "vectors": (outputs * width, outputs * width)}
+    def add(total: Tensor, phi: Tensor, d: Tensor, u: Tensor | None) -> None:
+        for c in range(len(total)):
+            total[c, :, c] += (phi * (d[:, c] if u is None else d[:, c] - u[:, c].square())[:, None]).T @ phi
+            for other in range(c) if u is not None else ():
+                assert u is not None
+                block = (phi * (u[:, c] * u[:, other])[:, None]).T @ phi
+                total[c, :, other] -= block
+                total[other, :, c] -= block
+
+    @staticmethod
+    def assemble(total: Tensor, inputs: Tensor, factors: Tensor) -> Tensor:
+        return total.mul_(factors[:, None]).mul_(factors[:, None, None, None]).flatten(2).flatten(0, 1)
 
     @classmethod
-    def from_sums(cls, sums: Sums, rows: int, factors: Tensor) -> Self:
-        matrix = sums["curvature"]
-        factors = factors.repeat_interleave(len(matrix) // len(factors)).to(matrix.device)
-        return cls(*laplace_torch.decompose(matrix.mul_(factors).mul_(factors[:, None]))[0])
+    def read(cls, laplace: Any) -> Self:
+        return cls(*(factor.cpu().contiguous() for factor in laplace_torch.decompose(laplace.H)))
 
     def matrices(self) -> Tensor:
         return self.vectors * self.values @ self.vectors.T

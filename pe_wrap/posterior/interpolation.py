@@ -4,8 +4,6 @@ The interpolant is a sum of terms 1 / (x + x_k) over the nodes x_k. Whatever μ 
 Π_k |x − x_k| / (x + x_k). The number of nodes therefore grows only with the logarithm of the range of x.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -11,46 +11,43 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from . import laplace_torch
-from .base import Covariances, Curvature, Posterior, Sampler, Sums, root, stack, with_negatives
+from ..base.stacking import stack, with_negatives
+from .base import Covariances, Curvature, Posterior, Sampler, root
 from .interpolation import interpolation
-
-_SMALL_TABLE = 2**16
-"""Up to this many entries a member, a table also holds the negatives of the points."""
 
 
 @dataclass(frozen=True)
 class Kron(Curvature):
+    name = "kron"
+
     output_values: Tensor
     output_vectors: Tensor
     input_values: Tensor
     input_vectors: Tensor
 
     @staticmethod
-    def sum_shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
-        return {"outputs": (outputs, outputs), "inputs": (width, width)}
+    def sum_shape(outputs: int, width: int) -> tuple[int, ...]:
+        return outputs, outputs
 
     @staticmethod
-    def shapes(outputs: int, width: int) -> dict[str, tuple[int, ...]]:
-        return {
-            "output_values": (outputs,),
-            "output_vectors": (outputs, outputs),
-            "input_values": (width,),
-            "input_vectors": (width, width),
-        }
+    def add(total: Tensor, phi: Tensor, d: Tensor, u: Tensor | None) -> None:
+        total.diagonal().add_(d.sum(0))
+        if u is not None:
+            total.addmm_(u.T, u, alpha=-1)
+
+    @staticmethod
+    def assemble(total: Tensor, inputs: Tensor, factors: Tensor) -> list[list[Tensor]]:
+        return [[total.mul_(factors).mul_(factors[:, None]), inputs]]
 
     @classmethod
-    def from_sums(cls, sums: Sums, rows: int, factors: Tensor) -> Self:
-        factors = factors.to(sums["outputs"].device)
-        outputs, inputs = laplace_torch.decompose(
-            sums["outputs"].mul_(factors).mul_(factors[:, None]), sums["inputs"] / rows
-        )
-        return cls(*outputs, *inputs)
+    def read(cls, laplace: Any) -> Self:
+        pairs = zip(laplace.H.eigenvalues[0], laplace.H.eigenvectors[0], strict=True)
+        return cls(*(factor.cpu().contiguous() for pair in pairs for factor in pair))
 
     def matrices(self) -> list[list[Tensor]]:
         pairs = ((self.output_values, self.output_vectors), (self.input_values, self.input_vectors))
@@ -94,12 +91,5 @@ class _KronCovariances(Covariances):
                 effect = scale[:, None] * (h.output_vectors @ (weight[:, None] * rotated))
                 # The data never constrain the shift that a softmax ignores. Its variance of ‖φ‖²/δ would swamp float32.
                 slot.copy_(effect - effect.mean(0))
-        small = table[0].numel() <= _SMALL_TABLE
-        table = with_negatives(table) if small else table
         shape, table = table.shape[2:], table.flatten(2).to(self._like.device)
-
-        def deviations(roots: Tensor) -> Tensor:
-            found = torch.bmm(roots, table).unflatten(2, shape)
-            return found if small else with_negatives(found)
-
-        return deviations
+        return lambda roots: with_negatives(torch.bmm(roots, table).unflatten(2, shape))

@@ -1,7 +1,5 @@
 """The prior precision that the evidence prefers."""
 
-from __future__ import annotations
-
 import math
 
 from torch import Tensor

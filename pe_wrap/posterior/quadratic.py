@@ -1,7 +1,5 @@
 """Many quadratic forms of the same vectors, as a few large matrix products."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,1 +1,1 @@
-"""From features to predictions: integration points, the mixture, calibration and novelty."""
+"""From features to predictions: the mixture, its scaling and calibration, and joint draws."""

@@ -1,16 +1,12 @@
 """The record that `predict` returns."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from .. import options
-from ..precision import with_float64
-from ..tasks.gaussian import mixture_quantile
+from ..base import checks
+from ..tasks import TASKS
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -70,26 +66,9 @@ class Prediction:
 
         Both are (B, K) quantiles of the mixture, noise included. Only for regression.
         """
-        if self._task != "regression":
-            raise ValueError(f"interval() is for regression, and this is a {self._task} prediction.")
-        if options.number("level", level, 0, 1) in (0, 1):
+        if checks.number("level", level, 0, 1) in (0, 1):
             raise ValueError(f"level must lie strictly between 0 and 1; got {level}.")
-        axis = -1 if self._axis is None else self._axis
-        work = with_float64(self.mean.device)
-        weights = self._weights.to(work).double()
-        means, variances = (
-            self._fields[name].movedim(axis, -1).reshape(-1, len(weights)) for name in ("_means", "_variances")
-        )
-
-        def quantile(share: float) -> Tensor:
-            parts = [
-                mixture_quantile(m.to(work).double(), v.to(work).double(), weights, share)
-                for m, v in zip(means.split(2**15), variances.split(2**15), strict=True)
-            ]
-            found = torch.cat(parts).to(self.mean.dtype).to(self.mean.device)
-            return found.view(self.mean.movedim(axis, -1).shape).movedim(-1, axis)
-
-        return quantile((1 - level) / 2), quantile((1 + level) / 2)
+        return TASKS[self._task].interval(self._fields, self._weights, -1 if self._axis is None else self._axis, level)
 
     def __repr__(self) -> str:
         shapes = (f"{name}={tuple(value.shape)}" for name, value in self._fields.items() if not name.startswith("_"))
@@ -103,5 +82,5 @@ class Prediction:
                 f"{name} is a rank among held-out rows, and this ensemble has seen none. Pass val_data to "
                 "from_models, or call calibrate(val_data)."
             )
-        instead = "mean" if self._task == "regression" else "probs"
+        instead = "mean" if "mean" in self._fields else "probs"
         raise AttributeError(f"A {self._task} prediction has no {name}. Read {instead}.")

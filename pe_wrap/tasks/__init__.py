@@ -1,10 +1,13 @@
-"""One likelihood a file: how its targets are read, its output Hessian, its link and its split of uncertainty."""
+"""Everything that depends on the likelihood: targets, output Hessian, link, points, noise, loss and metrics."""
 
-from .base import Draws, Targets, Task
+from .base import Task
+from .draws import Draws
 from .gaussian import Regression
+from .noise import Noise
 from .sigmoid import Binary, Multilabel
 from .softmax import Classification
+from .targets import Targets
 
 TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Binary(), Multilabel(), Regression())}
 
-__all__ = ["TASKS", "Draws", "Targets", "Task"]
+__all__ = ["TASKS", "Draws", "Noise", "Regression", "Targets", "Task"]

@@ -1,45 +1,20 @@
 """What every task provides. N members, B rows, C outputs, S integration points."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ..capture.features import Layout, as_rows
+from ..base.rows import Layout
+from ..base.sums import Shapes, Sums
+from .draws import Draws, log_mix
+from .noise import Noise
+from .targets import Targets
 
-IGNORED = -100
-"""The label of a position that does not count, as in `torch.nn.CrossEntropyLoss`."""
-
-
-class Targets(NamedTuple):
-    """A batch's targets in one form, whatever form they came in."""
-
-    values: Tensor
-    """(B, C): class probabilities, label probabilities or real values."""
-    kept: Tensor | None = None
-    """The indices of the rows that count, unless all do."""
-
-    def indices(self) -> Tensor:
-        """Return the indices of the rows that count."""
-        return torch.arange(len(self.values)) if self.kept is None else self.kept
-
-
-class Draws(NamedTuple):
-    """Each member's outputs under its posterior."""
-
-    mean: Tensor
-    """(N, B, C)."""
-    offsets: Tensor
-    """(N, B, C, S): equally weighted deviations from the mean. Regression has one, the standard deviation."""
-    noise: Tensor | None = None
-    """(N, B, C): the variance of a regression target around the output."""
-
-    def logits(self) -> Tensor:
-        """Return (N, B, C, S)."""
-        return self.offsets + self.mean[..., None]
+Record = dict[str, Tensor]
+"""A few numbers for each row."""
 
 
 class Task(ABC):
@@ -52,6 +27,24 @@ class Task(ABC):
     """The last steps that a model for this task may apply itself."""
     coupled: ClassVar[bool] = False
     """Whether the outputs act together, as in a softmax. Otherwise each one's variance is all that matters."""
+    discrete: ClassVar[bool]
+    """Whether the targets are labels. Those are not needed for a fit, and a prediction of one is right or wrong."""
+    prior_factor: ClassVar[float] = 1.0
+    """What a calibration multiplies a prior precision by, if the evidence chose it."""
+    reliability_axes: ClassVar[tuple[str, str]]
+    loss_name: ClassVar[str]
+
+    def columns(self, outputs: int) -> int:
+        """Return the number of columns of `probs` or `mean`."""
+        return outputs
+
+    def count_draws(self, outputs: int, given: int | None) -> int:
+        """Return the number of integration points."""
+        return 1
+
+    @abstractmethod
+    def points(self, outputs: int, draws: int, seed: int) -> Tensor:
+        """Return standard integration points, without their negatives: (C, S/2), or (1, S/2) for separate outputs."""
 
     @abstractmethod
     def read_targets(self, targets: Tensor, layout: Layout, outputs: int, guessed: bool) -> Targets:
@@ -77,17 +70,53 @@ class Task(ABC):
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return each member's log-probabilities (N, B, J) of J outcomes, and how much (B, J) each was observed."""
 
+    @abstractmethod
+    def log_epistemic(self, fields: dict[str, Tensor]) -> Tensor:
+        """Return (B,): a novelty signal, from the result of `summarise`."""
+
+    @abstractmethod
+    def training_loss(self, outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: int | None) -> Tensor:
+        """Return the mean of each row's weight times its usual loss."""
+
+    @abstractmethod
+    def row_metrics(self, draws: Draws, weights: Tensor, fields: dict[str, Tensor], targets: Tensor) -> Record:
+        """Return what `metrics` needs of each row, with at least its "nll", "loss" and "confidence"."""
+
+    @abstractmethod
+    def metrics(self, record: Record) -> dict[str, float]:
+        """Summarise all rows' `row_metrics`."""
+
+    @abstractmethod
+    def reliability(self, record: Record) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return what was promised and what came true, with each point's share of the rows if it has one."""
+
+    def interval(self, fields: Mapping[str, Tensor], weights: Tensor, axis: int, level: float) -> tuple[Tensor, Tensor]:
+        """Return the central interval of a prediction whose outputs lie along `axis`."""
+        raise ValueError(f"interval() is for regression, and this is a {self.name} prediction.")
+
+    def groups(self, outputs: int) -> int:
+        """Return G, the number of clusters of features. Without classes there is one."""
+        return 1
+
     def memberships(self, mean: Tensor) -> Tensor:
-        """Return (..., G): the share of each row in each cluster of features. Without classes there is one cluster."""
+        """Return (..., G): the share of each row in each cluster."""
         return torch.ones_like(mean[..., :1])
 
-    def log_epistemic(self, fields: dict[str, Tensor]) -> Tensor:
-        """Return (B,): the first novelty signal, from the result of `summarise`.
+    def noise_sum_shapes(self, outputs: int, predicted: bool) -> Shapes:
+        """Return the shapes of the sums behind a noise level that members share, unless they have `predicted` it."""
+        return {}
 
-        The epistemic term is a difference of entropies. The floors keep its rounding error from being ranked.
-        """
-        signal = torch.maximum(fields["epistemic"], 1e-3 * fields["total"])
-        return ((signal if signal.ndim == 1 else signal.sum(-1)) + 1e-6).log()
+    def add_noise_sums(self, sums: Sums, means: Tensor, targets: Tensor, weights: Tensor) -> None:
+        """Add training rows with the members' outputs (N, B, C) and the targets (B, C)."""
+        raise NotImplementedError
+
+    def training_noise(self, sums: Sums, rows: int, outputs: int, dtype: torch.dtype) -> Noise | None:
+        """Return the noise on the training rows, if the likelihood has any, for models that compute in `dtype`."""
+        return None
+
+    def held_out_noise(self, draws: Draws, weights: Tensor, targets: Tensor) -> tuple[float, Noise, Noise]:
+        """Return the best spread and noise for held-out rows, and the plain ensemble's noise. Labels have none."""
+        raise NotImplementedError
 
     def nll(self, draws: Draws, weights: Tensor, targets: Tensor) -> Tensor:
         """Return (B, J): terms that sum to the mixture's negative log-likelihood, output by output."""
@@ -98,43 +127,3 @@ class Task(ABC):
         """Return (B, N): each member's negative log-likelihood."""
         logs, observed = self.log_terms(draws, targets)
         return -(logs * observed).sum(-1).T
-
-
-def mix(values: Tensor, weights: Tensor) -> Tensor:
-    """Average (N, ...) over the members."""
-    return (values * weights.to(values.dtype).view(-1, *[1] * (values.ndim - 1))).sum(0)
-
-
-def log_mix(logs: Tensor, weights: Tensor) -> Tensor:
-    """Average the probabilities behind (N, B, J) over the members, in logs."""
-    return torch.logsumexp(logs + weights.to(logs.dtype).log()[:, None, None], 0)
-
-
-def p_log_p(probs: Tensor) -> Tensor:
-    """Return p log p, with 0 at 0."""
-    # A clamp and not a sum: the ONNX optimiser drops the addition of a tiny number.
-    return probs * probs.clamp(min=torch.finfo(torch.float32).tiny).log()
-
-
-def split_entropy(total: Tensor, aleatoric: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Return the three uncertainties, with the difference taken before any rounding to `dtype`."""
-    epistemic, aleatoric = (total - aleatoric).clamp(min=0).to(dtype), aleatoric.to(dtype)
-    return {"total": aleatoric + epistemic, "aleatoric": aleatoric, "epistemic": epistemic}
-
-
-def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Drop the axes of length 1, which targets and outputs often disagree about."""
-    return tuple(size for size in shape if size != 1)
-
-
-def per_output(targets: Tensor, layout: Layout, outputs: int) -> Tensor:
-    """Arrange targets with one value for each output as (B, C), without ever broadcasting."""
-    shape = layout.shape(outputs)
-    if squeezed(targets.shape) != squeezed(shape):
-        raise ValueError(f"the targets have shape {tuple(targets.shape)}, but the output has shape {shape}")
-    return as_rows(targets.reshape(shape), layout.axis or -1)
-
-
-def kept_rows(ignored: Tensor) -> Tensor | None:
-    """Turn a mask (B,) of ignored rows into `Targets.kept`."""
-    return (~ignored).nonzero()[:, 0] if ignored.any() else None

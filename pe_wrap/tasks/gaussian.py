@@ -1,20 +1,37 @@
 """Real-valued outputs with Gaussian noise. The predictive is a mixture of Gaussians, so nothing is sampled."""
 
-from __future__ import annotations
-
 import math
+from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..capture.features import Layout
-from .base import IGNORED, Draws, Targets, Task, kept_rows, mix, per_output
+from ..base.precision import with_float64
+from ..base.rows import IGNORED, Layout
+from ..base.sums import Shapes, Sums
+from . import losses
+from .base import Record, Task
+from .draws import Draws, mix
+from .held_out_noise import fit_noise
+from .noise import Noise
+from .targets import Targets, kept_rows, per_output
+from .training_noise import add_residuals, noise_sum_shapes, shared_noise
+
+INTERVAL = 0.9
+"""The level whose coverage a report shows."""
 
 
 class Regression(Task):
     name = "regression"
     likelihood = "regression"
     links = ()
+    discrete = False
+    reliability_axes = ("interval level", "coverage")
+    loss_name = "mean squared error"
+
+    def points(self, outputs: int, draws: int, seed: int) -> Tensor:
+        return torch.ones(1, 1, dtype=torch.float64)
 
     def read_targets(self, targets: Tensor, layout: Layout, outputs: int, guessed: bool) -> Targets:
         values = per_output(targets, layout, outputs).double()
@@ -32,7 +49,7 @@ class Regression(Task):
 
     def summarise(self, draws: Draws, weights: Tensor) -> dict[str, Tensor]:
         assert draws.noise is not None
-        mean, posterior = self.output(draws, weights), draws.offsets[..., 0].square()
+        mean, posterior = self.output(draws, weights), draws.variance()
         epistemic, aleatoric = mix(posterior + (draws.mean - mean).square(), weights), mix(draws.noise, weights)
         aleatoric = torch.where(mean.isnan(), mean, aleatoric)
         return {
@@ -49,7 +66,7 @@ class Regression(Task):
 
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
         assert draws.noise is not None
-        variance = draws.offsets[..., 0].square() + draws.noise
+        variance = draws.variance() + draws.noise
         logs = -((draws.mean - targets).square() / variance + (2 * math.pi * variance).log()) / 2
         return logs, torch.ones_like(targets)
 
@@ -57,8 +74,56 @@ class Regression(Task):
         """Average the logs, so that no output's unit matters."""
         return fields["epistemic"].clamp(min=torch.finfo(torch.float32).tiny).log().mean(-1)
 
+    def training_loss(self, outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: int | None) -> Tensor:
+        targets = losses.matched(targets, outputs)
+        return losses.regression_mean(F.mse_loss(outputs.to(targets), targets, reduction="none"), targets, weights)
 
-def mixture_quantile(means: Tensor, variances: Tensor, weights: Tensor, share: float) -> Tensor:
+    def row_metrics(self, draws: Draws, weights: Tensor, fields: dict[str, Tensor], targets: Tensor) -> Record:
+        assert draws.noise is not None
+        return {
+            "nll": self.nll(draws, weights, targets).mean(1),
+            "loss": (fields["mean"] - targets).square(),
+            "confidence": -fields["total"],
+            "below": mix(torch.special.ndtr((targets - draws.mean) / (draws.variance() + draws.noise).sqrt()), weights),
+        }
+
+    def metrics(self, record: Record) -> dict[str, float]:
+        inside = (record["below"] - 0.5).abs() <= INTERVAL / 2
+        loss, nll, coverage = (float(values.double().mean()) for values in (record["loss"], record["nll"], inside))
+        return {"rmse": loss**0.5, "nll": nll, "coverage": coverage}
+
+    def reliability(self, record: Record) -> tuple[Tensor, Tensor, None]:
+        levels, needed = torch.linspace(0, 1, 21), (2 * record["below"].float() - 1).abs().sort().values
+        return levels, torch.searchsorted(needed, levels, right=True) / len(needed), None
+
+    def interval(self, fields: Mapping[str, Tensor], weights: Tensor, axis: int, level: float) -> tuple[Tensor, Tensor]:
+        like, work = fields["mean"].movedim(axis, -1), with_float64(fields["mean"].device)
+        weights = weights.to(work).double()
+        means, variances = (fields[n].movedim(axis, -1).reshape(-1, len(weights)) for n in ("_means", "_variances"))
+
+        def quantile(share: float) -> Tensor:
+            parts = [
+                _quantile(m.to(work).double(), v.to(work).double(), weights, share)
+                for m, v in zip(means.split(2**15), variances.split(2**15), strict=True)
+            ]
+            return torch.cat(parts).to(like.dtype).to(like.device).view(like.shape).movedim(-1, axis)
+
+        return quantile((1 - level) / 2), quantile((1 + level) / 2)
+
+    def noise_sum_shapes(self, outputs: int, predicted: bool) -> Shapes:
+        return {} if predicted else noise_sum_shapes(outputs)
+
+    def add_noise_sums(self, sums: Sums, means: Tensor, targets: Tensor, weights: Tensor) -> None:
+        add_residuals(sums, means, targets, weights)
+
+    def training_noise(self, sums: Sums, rows: int, outputs: int, dtype: torch.dtype) -> Noise:
+        return Noise(shared_noise(sums, rows, dtype) if sums else torch.ones(outputs, dtype=torch.float64))
+
+    def held_out_noise(self, draws: Draws, weights: Tensor, targets: Tensor) -> tuple[float, Noise, Noise]:
+        return fit_noise(self, draws, weights, targets)
+
+
+def _quantile(means: Tensor, variances: Tensor, weights: Tensor, share: float) -> Tensor:
     """Return the quantile of Gaussian mixtures whose components lie along the last axis, by bisection."""
     deviations = variances.sqrt()
     own = means + deviations * torch.special.ndtri(means.new_tensor(share))

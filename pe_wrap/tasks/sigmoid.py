@@ -1,23 +1,27 @@
 """Outputs that are each a yes or a no."""
 
-from __future__ import annotations
-
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..capture.features import Layout
-from ..precision import widest
-from .base import IGNORED, Draws, Targets, Task, kept_rows, log_mix, mix, p_log_p, per_output, split_entropy
+from ..base.precision import widest
+from ..base.rows import IGNORED, Layout
+from . import losses
+from .base import Record
+from .discrete import Discrete, p_log_p, split_entropy
+from .draws import Draws, log_mean, log_mix, mix
+from .points import separate_points
 from .softmax import class_fields
+from .targets import Targets, kept_rows, per_output
 
 
-class Multilabel(Task):
+class Multilabel(Discrete):
     name = "multilabel"
     likelihood = "bernoulli"
     links = ("sigmoid", "log_sigmoid")
+
+    def points(self, outputs: int, draws: int, seed: int) -> Tensor:
+        return separate_points(draws)
 
     def read_targets(self, targets: Tensor, layout: Layout, outputs: int, guessed: bool) -> Targets:
         values = per_output(targets, layout, outputs).double()
@@ -49,11 +53,30 @@ class Multilabel(Task):
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
         return _log_probs(draws), torch.cat([1 - targets, targets], dim=-1)
 
+    def training_loss(self, outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: int | None) -> Tensor:
+        return losses.binary_cross_entropy(outputs, targets, weights)
+
+    def row_metrics(self, draws: Draws, weights: Tensor, fields: dict[str, Tensor], targets: Tensor) -> Record:
+        """Count each label as a yes-or-no prediction of its own."""
+        probs = fields["probs"][:, -targets.shape[1] :]
+        return {
+            "nll": self.nll(draws, weights, targets).sum(1) / targets.shape[1],
+            "loss": ((probs > 0.5) != (targets > 0.5)).float(),
+            "confidence": torch.maximum(probs, 1 - probs),
+            "brier": (probs - targets).square().mean(1),
+        }
+
 
 class Binary(Multilabel):
     """One logit, reported as two classes."""
 
     name = "binary"
+
+    def columns(self, outputs: int) -> int:
+        return 2
+
+    def groups(self, outputs: int) -> int:
+        return 2
 
     def memberships(self, mean: Tensor) -> Tensor:
         return torch.cat([-mean, mean], dim=-1).sigmoid()
@@ -65,10 +88,15 @@ class Binary(Multilabel):
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
         return log_mix(_log_probs(draws), weights)
 
+    def training_loss(self, outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: int | None) -> Tensor:
+        if outputs.numel() == 2 * targets.numel():
+            return losses.cross_entropy(outputs, targets, weights, class_dim)
+        return losses.binary_cross_entropy(outputs, targets, weights)
+
 
 def _integrate(draws: Draws, weights: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Return the mixture's (B, C) probabilities of no and of yes, and its uncertainties."""
-    logits = draws.logits()
+    logits = draws.values()
     # A softmax over (0, z) is the sigmoid. ONNX Runtime's own sigmoid loses the small probabilities.
     probs = torch.stack([torch.zeros_like(logits), logits], dim=3).softmax(3)
     weights = weights / probs.shape[-1]
@@ -80,5 +108,5 @@ def _integrate(draws: Draws, weights: Tensor) -> tuple[Tensor, Tensor, dict[str,
 
 def _log_probs(draws: Draws) -> Tensor:
     """Return (N, B, 2C): all the noes, then all the yeses."""
-    logits = draws.logits()
-    return F.logsigmoid(torch.cat([-logits, logits], dim=2)).logsumexp(-1) - math.log(logits.shape[-1])
+    logits = draws.values()
+    return log_mean(F.logsigmoid(torch.cat([-logits, logits], dim=2)))

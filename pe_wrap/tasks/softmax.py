@@ -1,21 +1,25 @@
 """One class out of C."""
 
-from __future__ import annotations
-
-import math
-
 import torch
 from torch import Tensor
 
-from ..capture.features import Layout
-from .base import IGNORED, Draws, Targets, Task, kept_rows, log_mix, p_log_p, per_output, split_entropy, squeezed
+from ..base.rows import IGNORED, Layout
+from . import losses
+from .base import Record
+from .discrete import Discrete, p_log_p, split_entropy
+from .draws import Draws, log_mean, log_mix
+from .points import joint_points
+from .targets import Targets, kept_rows, per_output, squeezed
 
 
-class Classification(Task):
+class Classification(Discrete):
     name = "classification"
     likelihood = "classification"
     links = ("softmax", "log_softmax")
     coupled = True
+
+    def points(self, outputs: int, draws: int, seed: int) -> Tensor:
+        return joint_points(outputs, draws, seed)
 
     def read_targets(self, targets: Tensor, layout: Layout, outputs: int, guessed: bool) -> Targets:
         if squeezed(targets.shape) != squeezed(layout.positions):
@@ -45,6 +49,9 @@ class Classification(Task):
     def losses(self, mean: Tensor, variance: Tensor | None, targets: Tensor) -> Tensor:
         return -targets * mean.log_softmax(-1)
 
+    def groups(self, outputs: int) -> int:
+        return outputs
+
     def memberships(self, mean: Tensor) -> Tensor:
         return mean.softmax(-1)
 
@@ -52,7 +59,7 @@ class Classification(Task):
         # The (N, B, C, S) arrays set the cost, so the softmax is spelt out and works in place. The clamp keeps a
         # logit of −∞ from giving 0 · ∞.
         centred = (draws.mean - draws.mean.amax(-1, keepdim=True)).clamp(min=-1e30)
-        logits = draws.offsets + centred[..., None]
+        logits = draws._replace(mean=centred).values()
         probs = logits.sub_(logits.amax(2, keepdim=True)).exp()
         likeliest = probs.sum(2, keepdim=True).reciprocal()
         products = logits.mul_(probs.mul_(likeliest)).sum(-1)
@@ -70,10 +77,21 @@ class Classification(Task):
 
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
         if draws.mean.is_cpu:  # Faster, and as good unless a probability underflows.
-            probs = draws.logits().softmax(2).mean(-1)
+            probs = draws.values().softmax(2).mean(-1)
             if (probs > 1e-30).all():
                 return probs.log(), targets
         return _log_probs(draws), targets
+
+    def training_loss(self, outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: int | None) -> Tensor:
+        return losses.cross_entropy(outputs, targets, weights, class_dim)
+
+    def row_metrics(self, draws: Draws, weights: Tensor, fields: dict[str, Tensor], targets: Tensor) -> Record:
+        return {
+            "nll": self.nll(draws, weights, targets).sum(1),
+            "loss": (fields["labels"] != targets.argmax(1)).float(),
+            "confidence": fields["probs"].amax(1),
+            "brier": (fields["probs"] - targets).square().sum(1),
+        }
 
 
 def class_fields(probs: Tensor) -> dict[str, Tensor]:
@@ -87,4 +105,4 @@ def is_distribution(values: Tensor) -> bool:
 
 
 def _log_probs(draws: Draws) -> Tensor:
-    return draws.logits().log_softmax(2).logsumexp(-1) - math.log(draws.offsets.shape[-1])
+    return log_mean(draws.values().log_softmax(2))

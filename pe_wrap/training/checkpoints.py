@@ -1,7 +1,5 @@
 """The finished members of a `train_auel` run, one safetensors file each."""
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path
@@ -9,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..files import replacing
+from ..base.files import save_tensors
 
 FORMAT_VERSION = 1
 
@@ -23,12 +21,9 @@ class Checkpoints:
 
     def save(self, index: int, model: nn.Module) -> None:
         """Record a finished member."""
-        from safetensors.torch import save_file
-
         tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
         description = json.dumps({"format_version": FORMAT_VERSION, "settings": self._settings})
-        with replacing(self._path(index)) as temporary:
-            save_file(tensors, temporary, {"pe_wrap_checkpoint": description})
+        save_tensors(self._path(index), tensors, {"pe_wrap_checkpoint": description})
 
     def restore(self, index: int, model: nn.Module) -> bool:
         """Load a member into `model`, and tell whether there was one."""

@@ -1,14 +1,10 @@
 """The weighted training loss."""
 
-from __future__ import annotations
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .. import options
+from ..base import checks
 from ..tasks import TASKS
-from ..tasks.base import IGNORED, squeezed
 
 
 def auel_loss(
@@ -25,72 +21,7 @@ def auel_loss(
         task: "classification", "binary", "multilabel" or "regression".
         class_dim: The axis of the classes for per-token or per-pixel outputs, where the shapes leave it open.
     """
-    task, weights = options.choice("task", task, TASKS), torch.as_tensor(weights)
     targets = torch.as_tensor(targets).to(outputs.device)
-    if task == "classification" or (task == "binary" and outputs.numel() == 2 * targets.numel()):
-        return _weighted_mean(*_cross_entropy(outputs, targets, class_dim), weights)
-    if squeezed(targets.shape) != squeezed(outputs.shape):
-        raise ValueError(f"The targets have shape {tuple(targets.shape)}, but the outputs {tuple(outputs.shape)}.")
-    targets = targets.reshape(outputs.shape).to(torch.promote_types(outputs.dtype, torch.float32))
-    if task == "regression":
-        return regression_mean(F.mse_loss(outputs.to(targets), targets, reduction="none"), targets, weights)
-    counted = targets != IGNORED
-    _require(~counted | ((targets >= 0) & (targets <= 1)), f"{task} targets must lie between 0 and 1, or be -100.")
-    # torch's own mean, so that weights of 1 give its gradients to the last bit.
-    mean = F.binary_cross_entropy_with_logits(
-        outputs.to(targets), targets * counted, _by_row(weights, targets) * counted
+    return TASKS[checks.choice("task", task, TASKS)].training_loss(
+        outputs, targets, torch.as_tensor(weights), class_dim
     )
-    return mean * (counted.sum().clamp(min=1) / counted.numel()).reciprocal()
-
-
-def regression_mean(losses: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """Average regression losses. Where outputs have an axis of tokens or pixels, targets of −100 do not count."""
-    counted = targets != IGNORED if targets.ndim > 2 else None
-    return _weighted_mean(losses if counted is None else losses * counted, counted, weights)
-
-
-def _require(condition: Tensor, message: str) -> None:
-    if not condition.all():
-        raise ValueError(message)
-
-
-def _weighted_mean(losses: Tensor, counted: Tensor | None, weights: Tensor) -> Tensor:
-    """Average (rows, ...) losses, which are zero where they are not `counted`, with one weight a row."""
-    total = (losses * _by_row(weights, losses)).sum()
-    return total / (losses.numel() if counted is None else counted.sum().clamp(min=1))
-
-
-def _by_row(weights: Tensor, like: Tensor) -> Tensor:
-    rows = like.shape[:1]
-    if weights.numel() != rows.numel():
-        raise ValueError(f"weights needs one entry for each of the {rows.numel()} rows; got {tuple(weights.shape)}.")
-    return weights.to(like).reshape((*rows, *[1] * (like.ndim - 1)))
-
-
-def _cross_entropy(outputs: Tensor, targets: Tensor, class_dim: int | None) -> tuple[Tensor, Tensor | None]:
-    soft = targets.shape == outputs.shape
-    axes = {axis % outputs.ndim for axis in ((1, -1) if class_dim is None else (class_dim,)) if outputs.ndim > 1}
-    fitting = [
-        axis
-        for axis in axes
-        if outputs.shape[axis] > 1 and (soft or squeezed(targets.shape) == squeezed(outputs.select(axis, 0).shape))
-    ]
-    if len(fitting) != 1:
-        remedy = "Pass class_dim=" if fitting else "Check them, or pass another task="
-        raise ValueError(
-            f"The axis of the classes cannot be told from outputs of shape {tuple(outputs.shape)} and targets of "
-            f"shape {tuple(targets.shape)}. {remedy}."
-        )
-    logits = outputs.movedim(fitting[0], 1)
-    if soft:
-        sums = targets.sum(fitting[0])
-        _require(
-            (sums - 1).abs() < 1e-2, 'Soft labels must sum to 1. For several labels a row, pass task="multilabel".'
-        )
-        return F.cross_entropy(logits, targets.movedim(fitting[0], 1).to(logits), reduction="none"), None
-    labels = targets.reshape(logits[:, 0].shape).long()
-    valid = (labels == IGNORED) | (
-        (labels >= 0) & (labels < logits.shape[1]) & (labels == targets.reshape(labels.shape))
-    )
-    _require(valid, f"Labels must be whole numbers from 0 to {logits.shape[1] - 1}, or -100.")
-    return F.cross_entropy(logits, labels, reduction="none"), labels != IGNORED

@@ -1,18 +1,17 @@
 """Fine-tunes each member on the rows that it explains best: §3.4 of Wang and Ji (2023)."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 from typing import Any
 
-from .. import options
-from ..borrowing import borrowed_randomness
-from ..capture.backbone import Backbone
+from ..base import checks
+from ..base.randomness import borrowed_randomness
+from ..capture.source import Source
 from ..data.indexed import Indexed
-from ..engine import NLL_SLACK
-from ..ensemble import ProbabilisticEnsemble, engine_of
-from .row_weights import assignment_weights
+from ..ensemble import ProbabilisticEnsemble, parts_of
+from ..passes.fit import fit
+from ..passes.held_out import calibrate
+from ..passes.row_weights import assignment_weights
 from .trainer import Train, Trainer, check_reusable, run_trainer
 
 
@@ -40,24 +39,22 @@ def refine_members(
         epochs: For the default trainer. If None, enough for 200 steps.
         learning_rate: For the default trainer.
     """
-    engine = engine_of(pe)
-    fit, count, seed = engine.fitted, len(engine.backbones), engine.shared.seed
-    top = max(1, count // 2) if top is None else options.integer("top", top, 1, count)
-    epochs = None if epochs is None else options.integer("epochs", epochs, 1)
-    learning_rate = options.number("learning_rate", learning_rate, 0)
-    if engine.collective.is_shared:
+    runner, state = parts_of(pe)
+    count, seed = len(state.members), state.options.seed
+    top = max(1, count // 2) if top is None else checks.integer("top", top, 1, count)
+    epochs = None if epochs is None else checks.integer("epochs", epochs, 1)
+    learning_rate = checks.number("learning_rate", learning_rate, 0)
+    if runner.ranks.is_shared:
         raise ValueError("refine_members runs in one process, and this ensemble has a process_group.")
     check_reusable(val_data)
-    data = Indexed.of(train_data, engine.shared.batch_size, "train_data")
+    data = Indexed.of(train_data, state.options.batch_size, "train_data")
     with borrowed_randomness(seed):
-        weights = assignment_weights(engine, data, top)
-    copies = tuple(Backbone(copy.deepcopy(b.model), i, b.variance) for i, b in enumerate(engine.backbones))
-    for index, (backbone, member) in enumerate(zip(copies, fit.members, strict=True)):
-        alone = replace(engine, backbones=(backbone,), fit=replace(fit, members=(member,)))
+        weights = assignment_weights(runner, state, data, top)
+    copies = replace(runner, sources=tuple(Source(copy.deepcopy(s.model), s.index, s.variance) for s in runner.sources))
+    for index, (source, member) in enumerate(zip(copies.of(state), state.members, strict=True)):
+        trainer = train or Trainer(copies, replace(state, members=(member,)), val_data, learning_rate, epochs, 200, 1)
         with borrowed_randomness(1000 * seed + index):
-            loader = data.for_training(weights[index], backbone.signature, engine.unpack)
-            run_trainer(train or Trainer(alone, val_data, learning_rate, epochs, 200, 1), backbone.model, loader)
+            run_trainer(trainer, source.model, data.for_training(weights[index], source.signature, runner.unpack))
     with borrowed_randomness(seed):
-        refined = replace(engine, backbones=copies).refitted(data.as_given())
-        slack = engine.calibration.nll_slack if engine.calibration else NLL_SLACK
-        return ProbabilisticEnsemble(refined.calibrated_on(val_data, slack))
+        refined = fit(copies, state, data.as_given())
+        return ProbabilisticEnsemble(copies, calibrate(copies, refined, val_data, state.applied.nll_slack))

@@ -1,7 +1,5 @@
 """The default trainer: AdamW on a cosine schedule, stopped early on held-out data."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable, Iterator
@@ -14,13 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ..borrowing import unwrap
-from ..capture.outputs import VARIANCE_FORMS, follow, mean_and_spread
+from ..base.nested import common_length
+from ..base.progress import with_progress
+from ..capture.borrowing import unwrap
+from ..capture.outputs import VARIANCE_FORMS, follow, mean_and_noise
 from ..data.calls import Call, target_tensor
-from ..data.nested import common_length
-from ..engine import Engine
-from ..progress import with_progress
-from .loss import auel_loss, regression_mean
+from ..passes.runner import Runner
+from ..state.records import State
+from ..tasks.losses import regression_mean
+from .loss import auel_loss
 
 Train = Callable[[nn.Module, DataLoader[Any]], Any]
 
@@ -33,9 +33,10 @@ _UNDO_LINK = {
 
 @dataclass(frozen=True)
 class Trainer:
-    """Trains the one member of `probed`, an ensemble that knows the model's head and task."""
+    """Trains the one member of `probed`, a state that knows the model's head and task."""
 
-    probed: Engine
+    runner: Runner
+    probed: State
     val_data: Any
     learning_rate: float
     epochs: int | None
@@ -44,7 +45,7 @@ class Trainer:
     fewest_epochs: int
 
     def __call__(self, model: nn.Module, loader: DataLoader[Any]) -> None:
-        label = self.probed.backbones[0].label
+        label = self.runner.of(self.probed)[0].label
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not parameters or not len(loader):
             raise ValueError(f"{label} cannot be trained: it needs a batch of data and a parameter with requires_grad.")
@@ -52,7 +53,7 @@ class Trainer:
         optimiser = torch.optim.AdamW(parameters, self.learning_rate)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * len(loader))
         best_loss, best_epoch, best_state, first_loss = math.inf, 0, None, math.inf
-        for epoch in with_progress(range(epochs), label, epochs, self.probed.progress):
+        for epoch in with_progress(range(epochs), label, epochs, self.runner.progress):
             model.train()
             losses = []
             for inputs, targets, weights in loader:
@@ -81,20 +82,20 @@ class Trainer:
     @torch.no_grad()
     def _held_out_loss(self) -> float:
         losses, rows = [], 0
-        for batch in replace(self.probed.reader, progress=False)(self.val_data, "val_data"):
+        for batch in replace(self.runner, progress=False).batches(self.probed, self.val_data, "val_data"):
             size = common_length(target_tensor(batch.targets)) or 1
             losses.append(size * self._loss(batch.call, batch.targets, torch.ones(size)))
             rows += size
         return torch.stack(losses).sum().item() / rows if rows else math.inf
 
     def _loss(self, call: Call, targets: Any, weights: Tensor) -> Tensor:
-        backbone, head = self.probed.backbones[0], self.probed.fitted.members[0].head
+        source, head = self.runner.of(self.probed)[0], self.probed.members[0].fitted.head
         if (values := target_tensor(targets)) is None:
             raise ValueError("Training needs targets. Give (inputs, targets) batches, or pass unpack=.")
-        output, _ = backbone.call(call, head.feeding, nullcontext)
-        if backbone.variance is not None:
-            mean, spread = mean_and_spread(output, head.path, 1 if head.axis == 1 else -1)
-            variance = VARIANCE_FORMS[backbone.variance](spread)
+        output, _ = source.call(call, head.feeding, nullcontext)
+        if source.variance is not None:
+            mean, noise = mean_and_noise(output, head.path, 1 if head.axis == 1 else -1)
+            variance = VARIANCE_FORMS[source.variance](noise)
             mean = mean if head.axis else mean[..., None]
             values = values.to(mean).reshape(mean.shape)
             losses = F.gaussian_nll_loss(mean, values, variance.reshape(mean.shape), reduction="none")
@@ -104,7 +105,7 @@ class Trainer:
         result = _UNDO_LINK[head.link](result) if head.link in _UNDO_LINK else result
         result = result[None] if result.ndim < head.ndim else result
         result = result if head.axis else result[..., None]
-        return auel_loss(result, values, weights, task=self.probed.fitted.task, class_dim=head.axis)
+        return auel_loss(result, values, weights, task=self.probed.fitted.task.name, class_dim=head.axis)
 
 
 def run_trainer(train: Train, model: nn.Module, loader: DataLoader[Any]) -> None:

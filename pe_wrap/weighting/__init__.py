@@ -1,1 +1,1 @@
-"""Mixture weights from the members' losses on held-out rows: EM and agnostic Bayes."""
+"""Mixture weights from a matrix of losses: EM and agnostic Bayes."""

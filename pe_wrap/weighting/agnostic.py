@@ -1,7 +1,5 @@
 """Agnostic Bayes (Lacoste et al., 2014): a model's weight is the posterior probability that its risk is the lowest."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import options
+from ..base import checks
 from .student_t import StudentT
 
 METHODS = ("bootstrap", "bayesian_bootstrap", "student_t")
@@ -39,9 +37,9 @@ def agnostic_bayes(
             patterns of errors.
         seed: Fixes the draws.
     """
-    method, draws = options.choice("method", method, METHODS), options.integer("draws", draws, 1)
-    ratio = options.number("effective_sample_ratio", effective_sample_ratio, 0, 1)
-    mass, random = options.number("prior_mass", prior_mass, 0), np.random.default_rng(options.integer("seed", seed, 0))
+    method, draws = checks.choice("method", method, METHODS), checks.integer("draws", draws, 1)
+    ratio = checks.number("effective_sample_ratio", effective_sample_ratio, 0, 1)
+    mass, random = checks.number("prior_mass", prior_mass, 0), np.random.default_rng(checks.integer("seed", seed, 0))
     matrix = _checked(losses, ratio)
     if mass and (method != "bayesian_bootstrap" or not np.isin(matrix, (0, 1)).all()):
         raise ValueError(
@@ -66,7 +64,7 @@ def agnostic_bayes(
 
 
 def _checked(losses: Any, ratio: float) -> np.ndarray:
-    matrix = options.numbers("losses", losses).numpy()
+    matrix = checks.numbers("losses", losses).numpy()
     if matrix.ndim != 2 or not matrix.shape[1]:
         raise ValueError(f"losses must have the shape (rows, models); got {matrix.shape}.")
     if ratio * len(matrix) < 2:

@@ -1,7 +1,5 @@
 """The mixture weights of highest posterior probability, by expectation-maximisation (Wang and Ji, 2023, §3.4)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

@@ -1,0 +1,1 @@
+"""What every layer uses: checks, types, containers, rows, files, randomness and progress."""

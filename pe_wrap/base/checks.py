@@ -1,0 +1,75 @@
+"""Checks of the options that users pass, each of which returns the value or says what was expected, and warnings."""
+
+import math
+import sys
+import warnings
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def choice(name: str, value: Any, choices: Iterable[str]) -> str:
+    """Accept one of `choices`."""
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """Accept an integer from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
+        raise ValueError(f"{name} must be an integer {bounds}; got {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """Accept a finite number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high or math.isinf(value):
+        bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be a finite number {bounds}; got {value!r}.")
+    return float(value)
+
+
+def numbers(name: str, value: Any) -> Tensor:
+    """Return a float64 copy, on the CPU, of a tensor, an array, a table or a nested list."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu().to(torch.float64, copy=True)
+    try:
+        return torch.from_numpy(np.array(value, dtype=np.float64, order="C"))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold only numbers, in a regular shape: {error}.") from None
+
+
+def per_model(name: str, value: Any, models: int) -> list[Any]:
+    """Accept one value for all models, or a list with one for each."""
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        return [value] * models
+    if len(value) != models:
+        raise ValueError(f"{name} needs one entry for each of the {models} models; got {len(value)}.")
+    return list(value)
+
+
+def shares(name: str, value: Any, models: int) -> Tensor:
+    """Accept one non-negative weight for each model, and scale them to sum to 1."""
+    weights = numbers(name, value)
+    if weights.shape != (models,):
+        raise ValueError(f"{name} needs one entry for each of the {models} models; got shape {tuple(weights.shape)}.")
+    if not (weights.isfinite().all() and (weights >= 0).all() and weights.sum() > 0):
+        raise ValueError(f"{name} must be finite, not negative and not all zero; got {weights.tolist()}.")
+    return weights / weights.sum()
+
+
+def warn(message: str) -> None:
+    """Warn from the line that called the package, however deep the cause lies."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("pe_wrap.", "contextlib")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

@@ -1,0 +1,89 @@
+"""Walks over the lists, tuples and dicts in which tensors travel."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def is_array(value: Any) -> bool:
+    """Tell whether `value` is a tensor, a NumPy array, a DataFrame or a Series."""
+    return isinstance(value, Tensor | np.ndarray) or is_table(value)
+
+
+def is_table(value: Any) -> bool:
+    """Tell whether `value` is a DataFrame or a Series, without importing pandas."""
+    return hasattr(type(value), "to_numpy")
+
+
+def to_tensor(array: Any) -> Tensor:
+    """Convert an array or a table of numbers, sharing its memory where torch can."""
+    if isinstance(array, Tensor):
+        return array
+    values = np.asarray(array)
+    if values.dtype.kind not in "biuf":
+        try:
+            values = values.astype(np.float64)
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"Inputs and targets must be numbers; got a {type(array).__name__} of type {values.dtype}. "
+                "Encode them as they were for training."
+            ) from None
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to everything inside plain containers, and rebuild them."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        return rebuilt(value, {key: map_leaves(function, item) for key, item in value.items()})
+    if type(value) in (list, tuple):
+        return type(value)([map_leaves(function, item) for item in value])
+    if isinstance(value, tuple) and hasattr(value, "_make") and not isinstance(value, PackedSequence):
+        return value._make(map_leaves(function, item) for item in value)
+    return function(value)
+
+
+def rebuilt(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """Put `items` in a mapping of the original's class, which a model may read by attribute, if it can be built."""
+    if type(original) is not dict:
+        with suppress(TypeError):
+            return type(original)(items)  # type: ignore[call-arg]
+    return items
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Yield everything inside the containers, in order."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def tensors(value: Any) -> list[Tensor]:
+    """List the tensors inside the containers, in order."""
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def common_length(value: Any) -> int | None:
+    """Return the length that all arrays inside `value` share, or None if they share none."""
+    lengths = {len(leaf) for leaf in leaves(value) if is_array(leaf) and len(leaf.shape)}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def take_rows(value: Any, rows: slice | Tensor) -> Any:
+    """Take the same rows of every array inside `value`."""
+
+    def take(leaf: Any) -> Any:
+        if not is_array(leaf) or not len(leaf.shape):
+            return leaf
+        index = rows if isinstance(leaf, Tensor) or isinstance(rows, slice) else rows.numpy()
+        return getattr(leaf, "iloc", leaf)[index]
+
+    return map_leaves(take, value)

@@ -1,0 +1,74 @@
+"""Rows and chunks of them. A row is an example, or one token or pixel of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+IGNORED = -100
+"""The label of a position that does not count, as in `torch.nn.CrossEntropyLoss`."""
+
+Rows = slice | Tensor
+ALL = slice(None)
+
+
+class Layout(NamedTuple):
+    """How rows are arranged in a model's output."""
+
+    positions: tuple[int, ...]
+    """The output's shape without the axis of the classes: (B,), (B, T) or (B, H, W)."""
+    axis: int | None
+    """The axis of the classes. None if the output has one value a position and no axis for it."""
+
+    @classmethod
+    def of(cls, output: Tensor, axis: int | None) -> Layout:
+        """Describe `output`."""
+        return cls(tuple(_channels_last(output, axis).shape[:-1]), axis)
+
+    def shape(self, channels: int) -> tuple[int, ...]:
+        """Return the shape that `restore` gives to (rows, channels)."""
+        at = len(self.positions) if self.axis in (None, -1) else self.axis
+        return (*self.positions[:at], channels, *self.positions[at:])
+
+    def restore(self, values: Tensor) -> Tensor:
+        """Arrange (rows,) or (rows, C) as the model's output is arranged."""
+        if len(self.positions) == 1:
+            return values
+        arranged = values.reshape(*self.positions, *values.shape[1:])
+        return arranged if values.ndim == 1 or self.axis is None else arranged.movedim(-1, self.axis)
+
+
+def as_rows(tensor: Tensor, axis: int | None) -> Tensor:
+    """Flatten to (rows, C), with `axis` as the channels."""
+    return _channels_last(tensor, axis).flatten(0, -2)
+
+
+def take(tensor: Tensor, rows: Rows) -> Tensor:
+    """Select rows, at no cost if they are `ALL`."""
+    if isinstance(rows, Tensor):  # Indexing would copy them to the device too, and wait for it.
+        rows = rows.to(tensor.device, non_blocking=tensor.is_cuda)
+    return tensor if rows is ALL else tensor[rows]
+
+
+def moved(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Move first and cast second, since the device left behind may lack the type."""
+    tensor = tensor if tensor.device == device else tensor.to(device)
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def chunks(rows: int | Tensor, size: int) -> Iterator[Rows]:
+    """Split a number of rows, or their indices, into selections of at most `size`."""
+    if isinstance(rows, Tensor):
+        yield from rows.split(size) if len(rows) else ()
+    elif rows <= size:
+        yield ALL
+    else:
+        yield from (slice(start, start + size) for start in range(0, rows, size))
+
+
+def _channels_last(tensor: Tensor, axis: int | None) -> Tensor:
+    moved = tensor[..., None] if axis is None else tensor if axis == -1 else tensor.movedim(axis, -1)
+    return moved if moved.ndim > 1 else moved[None]

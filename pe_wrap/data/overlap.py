@@ -1,0 +1,70 @@
+"""Notices held-out data that is really training data, from hashes of the input rows."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..base.nested import is_array, leaves, to_tensor
+from ..data.calls import Call
+
+_KEPT = 4096
+_COLUMNS = 512
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class RowSketch:
+    """The smallest hashes of a stream's rows, which are a uniform sample of its distinct rows.
+
+    It lives in memory only: a file should not let anyone test whether a row was trained on.
+    """
+
+    def __init__(self) -> None:
+        self._hashes = self._counts = torch.empty(0, dtype=torch.long)
+        self._pending: list[Tensor] = []
+
+    def add(self, call: Call) -> None:
+        """Add a batch's rows."""
+        arrays = [to_tensor(leaf) for leaf in leaves(call) if is_array(leaf) and len(leaf.shape) > 1]
+        arrays = [a for a in arrays if a.layout == torch.strided and len(a) == len(arrays[0]) and a.numel()]
+        if arrays:
+            self._pending.append(functools.reduce(torch.add, map(_hash_rows, arrays)))
+        if len(self._pending) >= 64:
+            self._settle()
+
+    def repeats(self, training: RowSketch) -> bool:
+        """Tell whether far more of these rows are training rows than fresh data from the same source would have."""
+        self._settle()
+        training._settle()
+        if not len(training._hashes):
+            return False
+        comparable = self._hashes <= training._hashes[-1]
+        counts = self._counts[comparable]
+        if counts.sum() < 10:
+            return False
+        seen = counts[torch.isin(self._hashes[comparable], training._hashes)].sum() / counts.sum()
+        # Good and Turing: a fresh row is new about as often as a training row occurs only once.
+        expected = 1 - (training._counts == 1).sum() / training._counts.sum()
+        return bool(expected < 0.5 and seen > (1 + expected) / 2)
+
+    def _settle(self) -> None:
+        if self._pending:
+            fresh, self._pending = torch.cat([part.to(self._pending[0].device) for part in self._pending]).cpu(), []
+            hashes, slots = torch.cat([self._hashes, fresh]).unique(return_inverse=True)
+            counts = torch.zeros_like(hashes).index_add_(0, slots, torch.cat([self._counts, torch.ones_like(fresh)]))
+            self._hashes, self._counts = hashes[:_KEPT], counts[:_KEPT]
+
+
+def _hash_rows(array: Tensor) -> Tensor:
+    rows = array.detach().flatten(1)
+    rows = rows[:, :: -(-rows.shape[1] // _COLUMNS)]
+    bits = (rows.real if rows.is_complex() else rows).contiguous()
+    bits = bits.view(_INTEGERS[bits.element_size()]).long()
+    return ((bits ^ (bits >> 29)) * _multipliers(rows.device)[: rows.shape[1]]).sum(1)
+
+
+@functools.cache
+def _multipliers(device: torch.device) -> Tensor:
+    return (2 * torch.randint(2**62, (_COLUMNS,), generator=torch.Generator().manual_seed(0)) + 1).to(device)

@@ -1,0 +1,1 @@
+"""The stored forms of an ensemble: files, state dicts, pickles and exported graphs."""

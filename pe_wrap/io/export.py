@@ -1,0 +1,199 @@
+"""Models, posteriors, mixture and calibration as one graph, in a .pt2 or an ONNX file."""
+
+import importlib.util
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..base.files import replacing, writing
+from ..base.nested import common_length, map_leaves, take_rows, tensors
+from ..data.calls import Call
+from ..data.conversion import convert
+from ..passes.predict import predict
+from ..passes.runner import Runner
+from ..state.records import State
+
+_ONNX_BYTES = 2**31 - 2**27
+"""ONNX would move larger weights to a second file, and two files cannot be replaced at once."""
+
+
+class _TooLarge(ValueError):
+    """No one member is to blame."""
+
+
+def export(runner: Runner, state: State, path: str | os.PathLike[str], example: Any) -> None:
+    """Write the graph, and keep it only if it reproduces `predict` at two batch sizes."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".onnx", ".pt2"):
+        raise ValueError(f"The file's suffix chooses the format, and must be .onnx or .pt2; got {str(path)!r}.")
+    if suffix == ".onnx":
+        _check_onnx(runner)
+    with runner.reading(state), _quietly(), replacing(path) as temporary:
+        given = _example_call(runner, state, example)
+        rows = common_length(given)
+        if not rows:
+            raise ValueError("example must be one batch of inputs, with at least one row and no targets.")
+        # Tracing would take a batch of one for a fixed size. The other size shows that the graph is not fixed.
+        traced, other = (take_rows(given, torch.arange(size) % rows) for size in (max(rows, 2), 3 if rows < 3 else 1))
+        rowwise = [found.rowwise for found in runner.features(state, _as_batch(traced))]
+        try:
+            save = _converted(_Graph(runner, state, rowwise), traced, suffix)
+        except _TooLarge:
+            raise
+        except Exception as error:
+            raise _blame(runner, state, rowwise, traced, suffix, error) from error
+        with writing(path):
+            save(temporary)
+        for call in (traced, other):
+            _check(runner, state, call, temporary)
+
+
+class _Graph(nn.Module):
+    """The whole ensemble or, to find out which member cannot be exported, the features of `only` that one."""
+
+    def __init__(self, runner: Runner, state: State, rowwise: Sequence[bool], only: int | None = None) -> None:
+        super().__init__()
+        members = list(zip(runner.of(state), (m.fitted for m in state.members), rowwise, strict=True))
+        self._members = members if only is None else members[only : only + 1]
+        self._mixture = runner.mixture(state) if only is None else None
+        self.models = nn.ModuleList(source.model for source, _, _ in self._members)
+        self.training = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        call = _as_batch(Call(args, kwargs))
+        features = [source.features(call, member.head, rowwise) for source, member, rowwise in self._members]
+        if self._mixture is None:
+            return {"mean": features[0].mean, "features": features[0].source}
+        fields = self._mixture.fields(features, whole=True)
+        return {name: features[0].layout.restore(value) for name, value in fields.items() if not name.startswith("_")}
+
+
+def _example_call(runner: Runner, state: State, example: Any) -> Call:
+    first = runner.sources[0]
+    if isinstance(example, Mapping):
+        call = Call((), dict(first.signature.without_targets(example)))
+    else:
+        call = Call(example if isinstance(example, tuple) else (example,), {})
+    return convert(call, first.first_weight, first.wants_indices, state.members[0].fitted.head.feeding)
+
+
+def _as_batch(call: Call) -> Call:
+    """Hand keywords on as one mapping, from which each member takes what it accepts."""
+    return Call((call.kwargs,), {}) if call.kwargs else call
+
+
+def _converted(graph: _Graph, call: Call, suffix: str) -> Callable[[Path], None]:
+    """Trace the graph, and return a function that writes it."""
+    try:
+        program = _trace(graph, call, free=True)
+    except Exception:
+        program = _trace(graph, call, free=False)
+    program.example_inputs = None  # The user's rows do not belong in the file.
+    if suffix == ".pt2":
+        return lambda path: torch.export.save(program, path)
+    _check_size([*program.state_dict.values(), *program.constants.values()])
+    inputs = list(call.kwargs) or (
+        ["input"] if len(tensors(call)) == 1 else [f"input_{i}" for i in range(len(tensors(call)))]
+    )
+    outputs = list(program.call_spec.out_spec.context)
+    converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    assert converted is not None
+    # The exporter names inner values after their operations, and one may be called "mean" as an output is.
+    for value in (value for node in converted.model.graph for value in node.outputs):
+        if value.name in (*inputs, *outputs) and not value.is_graph_output():
+            value.name = f"inner_{value.name}"
+    return lambda path: converted.save(path, external_data=False)
+
+
+def _trace(graph: _Graph, call: Call, free: bool) -> torch.export.ExportedProgram:
+    """Trace with a dynamic batch axis and, if `free`, every other axis as dynamic as the models allow."""
+    # Tensors that are the same object would become one input.
+    call, shapes = (
+        map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, call),
+        torch.export.ShapesCollection(),
+    )
+    for tensor in tensors(call):
+        if tensor.ndim:
+            others = range(1, tensor.ndim) if free else ()
+            shapes[tensor] = {0: torch.export.Dim.DYNAMIC} | dict.fromkeys(others, torch.export.Dim.AUTO)
+    dynamic = shapes.dynamic_shapes(graph, call.args, call.kwargs)
+    return torch.export.export(graph, call.args, call.kwargs, dynamic_shapes=dynamic, strict=False)
+
+
+def _blame(
+    runner: Runner, state: State, rowwise: Sequence[bool], call: Call, suffix: str, error: Exception
+) -> Exception:
+    culprit = "The ensemble"
+    for index, source in enumerate(runner.of(state)):
+        try:
+            _converted(_Graph(runner, state, rowwise, only=index), call, suffix)
+        except Exception as own:
+            culprit, error = source.label, own
+            break
+    return ValueError(
+        f"{culprit} cannot be exported to {suffix}: {type(error).__name__}: {str(error).strip()[:300]}\n"
+        "Each model must pass torch.export.export with a dynamic batch size, so it cannot branch on values."
+    )
+
+
+def _check(runner: Runner, state: State, call: Call, path: Path) -> None:
+    expected = predict(runner, state, _as_batch(call))
+    try:
+        found = _run(path, call)
+    except Exception as error:
+        raise ValueError(f"The exported graph does not run on the example, so no file was written: {error}") from error
+    coarsest = max(torch.finfo(source.first_weight.dtype).eps for source in runner.sources)
+    for name, value in found.items():
+        wanted = getattr(expected, name).cpu()
+        if name == "labels":  # A tie may fall either way, and the probabilities are compared.
+            continue
+        scale = 1.0 if name == "novelty" else max(float(wanted.abs().max()), state.fitted.task.discrete)
+        if value.shape != wanted.shape or not (value.cpu() - wanted).abs().max() <= max(1e-3, 16 * coarsest) * scale:
+            raise ValueError(
+                f"The exported graph's {name} differs from predict's on the example, so no file was written. Check "
+                "that the example is finite, and that the models keep no state and do the same at every batch size."
+            )
+
+
+def _run(path: Path, call: Call) -> dict[str, Tensor]:
+    if path.suffix.lower() == ".pt2":
+        return torch.export.load(path).module()(*call.args, **call.kwargs)
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    feed = {node.name: tensor.cpu().numpy() for node, tensor in zip(session.get_inputs(), tensors(call), strict=True)}
+    return {
+        node.name: torch.from_numpy(v) for node, v in zip(session.get_outputs(), session.run(None, feed), strict=True)
+    }
+
+
+def _check_onnx(runner: Runner) -> None:
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(name) is None]:
+        raise ImportError(f'Exporting to ONNX needs {", ".join(missing)}. Install the extra: pip install ".[onnx]"')
+    _check_size(t for source in runner.sources for t in (*source.model.parameters(), *source.model.buffers()))
+
+
+def _check_size(constants: Iterable[Any]) -> None:
+    size = sum({t.data_ptr(): t.nbytes for t in constants if isinstance(t, Tensor)}.values())
+    if size > _ONNX_BYTES:
+        raise _TooLarge(f"The graph would take {size / 2**30:.1f} GiB, and one ONNX file holds 2. Export to .pt2.")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Silence the exporters' notes about their own internals. Their failures still arrive as exceptions."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,36 @@
+"""The chain that brings a stored state of any earlier version to the current one."""
+
+from typing import Any
+
+from torch import Tensor
+
+VERSION = 2
+
+Stored = tuple[dict[str, Tensor], dict[str, Any]]
+
+
+def migrated(tensors: dict[str, Tensor], description: dict[str, Any]) -> Stored:
+    """Apply every step from the description's version on."""
+    for version in range(description["format_version"], VERSION):
+        tensors, description = _STEPS[version](tensors, description)
+    return tensors, description
+
+
+def _from_1(tensors: dict[str, Tensor], old: dict[str, Any]) -> Stored:
+    """Version 1 had one source a member, a bare noise level, and novelty from two signals."""
+    tensors = {
+        f"{name}.level" if name.endswith("noise") else name.replace(".clusters.", ".signals.distance."): tensor
+        for name, tensor in tensors.items()
+    }
+    members = [{"source": index} | member for index, member in enumerate(old["members"])]
+    for index, member in enumerate(members if old["task"] else ()):
+        member |= {"width": len(tensors[f"members.{index}.signals.distance.whitening"]), "signals": ["distance"]}
+    return tensors, {
+        "options": old["options"],
+        "members": members,
+        "fit": old["task"] and {name: old[name] for name in ("task", "double", "inputs")},
+        "calibration": old["calibration"] and old["calibration"] | {"signals": {"epistemic": 1.0, "distance": 2.0}},
+    }
+
+
+_STEPS = {1: _from_1}

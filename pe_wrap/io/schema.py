@@ -1,0 +1,196 @@
+"""A fitted state as named tensors and a JSON description. docs/file-format.md is its reference.
+
+Every stored name is spelt out here, so that renaming a field elsewhere cannot change the format.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..capture.fingerprint import Fingerprint
+from ..capture.head import Head
+from ..capture.survey import Layer
+from ..data.conversion import Feeding
+from ..novelty import SIGNALS, Novelty, Ranked
+from ..posterior import STRUCTURES
+from ..predictive.gaussians import Component
+from ..predictive.mixture import Calibration
+from ..predictive.scaling import Scaling
+from ..state import arguments
+from ..state.records import Fit, Fitted, MemberOptions, MemberState, State
+from ..tasks import TASKS, Noise
+from .migrations import VERSION, migrated
+
+Tensors = dict[str, Tensor]
+
+_OPTIONS = ("task", "variance", "structure", "backend", "draws_per_member", "seed", "batch_size")
+_HEAD = ("path", "ndim", "axis", "outputs", "units", "scale", "link", "plain", "shifted")
+# A letter is an axis: C outputs, D features, P = CD weights, G clusters, and ? of any length.
+_CURVATURES = {
+    "kron": {"output_values": "C", "output_vectors": "CC", "input_values": "D", "input_vectors": "DD"},
+    "full": {"values": "P", "vectors": "PP"},
+    "diag": {"values": "CD"},
+}
+_SIGNALS = {"distance": {"whitening": "DD", "centres": "GD", "cap": ""}}
+_NOISE = {"level": "C"}
+
+
+def encode(state: State) -> tuple[Tensors, str]:
+    """Return a state's tensors and its description."""
+    tensors: Tensors = {"mixture_weights": state.weights}
+    fit, calibration = state.fit, state.calibration
+    description = {
+        "format_version": VERSION,
+        "options": {name: getattr(state.options, name) for name in _OPTIONS},
+        "members": [_encode_member(tensors, f"members.{i}", member) for i, member in enumerate(state.members)],
+        "fit": fit and _encode_fit(tensors, fit),
+        "calibration": calibration and _encode_calibration(tensors, calibration),
+    }
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}, json.dumps(description)
+
+
+def decode(tensors: Mapping[str, Tensor], text: str, origin: str) -> State:
+    """Rebuild a state of any version, which messages say came from `origin`."""
+    description = read_description(text, origin)
+    try:
+        with torch.inference_mode(False):
+            return _decode(*migrated(dict(tensors), description))
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"{origin} is damaged: {type(error).__name__}: {error}. Save it again.") from None
+
+
+def read_description(text: str, origin: str) -> dict[str, Any]:
+    """Parse a description, and refuse one from a newer release."""
+    try:
+        description = json.loads(text)
+        version = int(description["format_version"])
+    except (ValueError, LookupError, TypeError):
+        raise ValueError(f"{origin} is damaged: its description cannot be read.") from None
+    if version > VERSION:
+        raise ValueError(
+            f"{origin} has format version {version}, which is newer than this release reads ({VERSION}). "
+            "Upgrade pe_wrap."
+        )
+    return description
+
+
+def _encode_member(tensors: Tensors, prefix: str, member: MemberState) -> dict[str, Any]:
+    options, fitted = member.options, member.learnt
+    tensors |= {f"{prefix}.prior_mean.{k}": part for k, part in enumerate(options.prior_mean)}
+    described = {"source": member.source, "named_head": options.head, "tuned": options.prior_precision is None}
+    prior = options.prior_precision if fitted is None else fitted.component.prior_precision
+    tensors[f"{prefix}.prior_precision"] = torch.tensor(math.nan if prior is None else prior, dtype=torch.float64)
+    if fitted is None:
+        return described
+    component, head = fitted.component, fitted.head
+    _put(tensors, f"{prefix}.curvature", component.curvature, _CURVATURES[component.curvature.name])
+    for name, signal in component.signals.items():
+        _put(tensors, f"{prefix}.signals.{name}", signal, _SIGNALS[name])
+    tensors[f"{prefix}.points"] = component.points
+    return described | {
+        "digest": fitted.fingerprint.digest,
+        "rows": fitted.rows,
+        "loss": fitted.loss,
+        "width": component.width,
+        "signals": list(component.signals),
+        "head": {name: getattr(head, name) for name in _HEAD}
+        | {"layer": [head.layer.weight, head.layer.bias], "feeding": [head.feeding.cast, head.feeding.clone]},
+    }
+
+
+def _encode_fit(tensors: Tensors, fit: Fit) -> dict[str, Any]:
+    _put(tensors, "noise", fit.noise, _NOISE)
+    return {"task": fit.task.name, "double": fit.dtype == torch.float64, "inputs": fit.inputs}
+
+
+def _encode_calibration(tensors: Tensors, calibration: Calibration) -> dict[str, Any]:
+    _put(tensors, "calibration.noise", calibration.noise, _NOISE)
+    _put(tensors, "calibration.plain_noise", calibration.plain_noise, _NOISE)
+    novelty, scaling = calibration.novelty, calibration.scaling
+    assert novelty is not None
+    tensors |= {f"calibration.novelty.{signal.name}": signal.surprise for signal in novelty.signals}
+    tensors["calibration.novelty.rank"] = novelty.rank
+    return {
+        "prior_factor": calibration.prior_factor,
+        "spread": scaling.spread,
+        "temperature": scaling.temperature,
+        "nll_slack": calibration.nll_slack,
+        "signals": {signal.name: signal.weight for signal in novelty.signals},
+    }
+
+
+def _put(tensors: Tensors, prefix: str, record: Any, axes: Mapping[str, str]) -> None:
+    tensors |= {} if record is None else {f"{prefix}.{name}": getattr(record, name) for name in axes}
+
+
+class _Reader:
+    """Hands out copies of the stored tensors after checking their shapes, so no claimed size is ever allocated."""
+
+    def __init__(self, tensors: Tensors, **sizes: int) -> None:
+        self.stored, self.sizes = tensors, {"1": 1, "2": 2} | sizes
+
+    def __call__(self, name: str, axes: str) -> Tensor:
+        tensor, shape = self.stored[name], [self.sizes.get(axis) for axis in axes]
+        fits = tensor.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, tensor.shape, strict=True))
+        if not fits or tensor.dtype != torch.float64:
+            raise ValueError(f"{name} should be float64 of shape {shape}, not {tensor.dtype} of {list(tensor.shape)}")
+        return tensor.detach().to("cpu", copy=True)
+
+    def record(self, prefix: str, axes: Mapping[str, str]) -> Tensors:
+        return {name: self(f"{prefix}.{name}", own) for name, own in axes.items()}
+
+
+def _decode(tensors: Tensors, description: dict[str, Any]) -> State:
+    options = arguments.shared_options(**{name: description["options"][name] for name in _OPTIONS})
+    saved, read = description["members"], _Reader(tensors, N=len(description["members"]))
+    weights = read("mixture_weights", "N")
+    if not math.isclose(weights.sum(), 1):
+        raise ValueError("mixture_weights do not sum to 1")
+    fit, calibration = description["fit"], description["calibration"]
+    if fit is not None:
+        task, outputs = TASKS[fit["task"]], saved[0]["head"]["outputs"]
+        read.sizes |= {"C": outputs, "G": task.groups(outputs), "J": outputs if task.coupled else 1}
+        dtype = torch.float64 if fit["double"] else torch.float32
+        fit = Fit(task, None if task.discrete else _decode_noise(read, "noise"), dtype, fit["inputs"])
+    members = []
+    for index, (own, weight) in enumerate(zip(saved, weights.tolist(), strict=True)):
+        prefix = f"members.{index}"
+        prior = float(read(f"{prefix}.prior_precision", ""))
+        anchor = [read(n, "?" * tensors[n].ndim) for n in sorted(tensors) if n.startswith(f"{prefix}.prior_mean.")]
+        given = MemberOptions(own["named_head"], None if own["tuned"] else prior, tuple(anchor))
+        fitted = fit and _decode_fitted(read, prefix, own, options.structure, prior)
+        members.append(MemberState(own["source"], weight, given, fitted))
+    return State(options, tuple(members), fit, calibration and _decode_calibration(read, calibration, fit))
+
+
+def _decode_fitted(read: _Reader, prefix: str, saved: dict[str, Any], structure: str, prior: float) -> Fitted:
+    plain = {name: saved["head"][name] for name in _HEAD}
+    plain = {name: tuple(value) if isinstance(value, list) else value for name, value in plain.items()}
+    head = Head(Layer(*saved["head"]["layer"]), feeding=Feeding(*saved["head"]["feeding"]), **plain)
+    if head.outputs != read.sizes["C"]:
+        raise ValueError("the members' numbers of outputs differ")
+    read.sizes |= {"D": saved["width"], "P": head.outputs * saved["width"]}
+    curvature = STRUCTURES[structure](**read.record(f"{prefix}.curvature", _CURVATURES[structure]))
+    signals = {n: SIGNALS[n](**read.record(f"{prefix}.signals.{n}", _SIGNALS[n])) for n in saved["signals"]}
+    points = read(f"{prefix}.points", "JS")
+    read.sizes["S"] = points.shape[1]
+    component = Component(curvature, prior, saved["tuned"], head.scale_vector(), saved["width"], points, signals)
+    return Fitted(head, Fingerprint(saved["digest"], saved.get("kinds")), component, saved["rows"], saved["loss"])
+
+
+def _decode_noise(read: _Reader, prefix: str) -> Noise:
+    return Noise(**read.record(prefix, _NOISE))
+
+
+def _decode_calibration(read: _Reader, saved: dict[str, Any], fit: Fit) -> Calibration:
+    noise, plain = (fit.noise and _decode_noise(read, f"calibration.{name}") for name in ("noise", "plain_noise"))
+    signals = (
+        Ranked(name, weight, read(f"calibration.novelty.{name}", "2?")) for name, weight in saved["signals"].items()
+    )
+    novelty = Novelty(tuple(signals), read("calibration.novelty.rank", "2?"))
+    scaling = Scaling(saved["spread"], saved["temperature"])
+    return Calibration(noise, plain, saved["prior_factor"], scaling, novelty, saved["nll_slack"])

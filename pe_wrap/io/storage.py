@@ -1,0 +1,102 @@
+"""Saved files and state dicts, and the check that they meet the models that they were fitted for."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..base.files import save_tensors
+from ..capture.fingerprint import digest
+from ..capture.source import Source
+from ..passes.runner import Runner
+from ..state.records import State
+from . import schema
+
+
+def save(runner: Runner, state: State, path: str | os.PathLike[str]) -> None:
+    """Write a safetensors file."""
+    runner.check(state, thorough=True)
+    tensors, text = schema.encode(state)
+    # safetensors refuses tensors that share memory, as members may share their points or their anchor.
+    owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}.values()
+    tensors = {name: tensor if name in owners else tensor.clone() for name, tensor in tensors.items()}
+    save_tensors(path, tensors, {"pe_wrap": text, "sha256": _checksum(tensors, text)})
+
+
+def load(runner: Runner, path: str | os.PathLike[str]) -> tuple[Runner, State]:
+    """Read a file that `save` wrote."""
+    from safetensors import SafetensorError, safe_open
+
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"There is no file {path}.")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if "pe_wrap" not in metadata:
+                raise ValueError(f"{path} is a safetensors file, but is damaged or was not saved by pe_wrap.")
+            schema.read_description(metadata["pe_wrap"], str(path))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, damaged or not a pe_wrap file ({error}).") from None
+    if metadata.get("sha256") != _checksum(tensors, metadata["pe_wrap"]):
+        raise ValueError(f"{path} is damaged: its checksum does not match its contents. Save it again.")
+    return _matched(runner, tensors, metadata["pe_wrap"], str(path))
+
+
+def to_state_dict(state: State) -> dict[str, Tensor]:
+    """Return copies of a file's tensors, with the description as one more."""
+    tensors, text = schema.encode(state)
+    tensors["description"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def from_state_dict(runner: Runner, tensors: dict[str, Tensor]) -> tuple[Runner, State]:
+    """Undo `to_state_dict`."""
+    text = tensors.pop("description").cpu().numpy().tobytes().decode(errors="replace")
+    return _matched(runner, tensors, text, "The state dict")
+
+
+def _matched(runner: Runner, tensors: Mapping[str, Tensor], text: str, origin: str) -> tuple[Runner, State]:
+    state = schema.decode(tensors, text, origin)
+    sources = tuple(Source(source.given, source.index, state.options.variance) for source in runner.sources)
+    _check_models(list({m.source: m.fitted.fingerprint.digest for m in state.members}.values()), sources, origin)
+    runner, members = replace(runner, sources=sources), []
+    for source, member in zip(runner.of(state), state.members, strict=True):
+        fitted, head = member.fitted, member.fitted.head
+        try:
+            weights = head.tensors(source.model)
+        except KeyError:
+            raise ValueError(
+                f"{source.label} has no layer {head.layer.name!r}. Pass it as it was when fitted."
+            ) from None
+        if head.width(source.model) != fitted.component.width or head.outputs > len(weights[0]):
+            raise ValueError(f"{origin} is damaged: its posterior does not have the shape of {head.layer.name!r}.")
+        fingerprint = source.sentinel.take(weights, fitted.fingerprint.digest)
+        members.append(replace(member, learnt=replace(fitted, fingerprint=fingerprint)))
+    return runner, replace(state, members=tuple(members))
+
+
+def _check_models(saved: list[str], sources: Sequence[Source], origin: str) -> None:
+    if len(saved) != len(sources):
+        raise ValueError(f"{origin} was fitted for {len(saved)} models; got {len(sources)}.")
+    found = [digest(source.model) for source in sources]
+    if found != saved and sorted(found) == sorted(saved):
+        order = [found.index(wanted) for wanted in saved]
+        raise ValueError(f"{origin} was fitted for these models in another order. Pass them in the order {order}.")
+    for source, have, wanted in zip(sources, found, saved, strict=True):
+        if have != wanted:
+            raise ValueError(
+                f"{source.label} is not the model that {origin} was fitted for: its weights differ. "
+                "Load the same checkpoint, or fit again."
+            )
+
+
+def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:
+    hasher = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        hasher.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
+        hasher.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

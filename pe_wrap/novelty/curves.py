@@ -1,0 +1,53 @@
+"""Increasing, piecewise-linear curves, each (2, K): the knots, then the values there.
+
+Unlike a search among all held-out rows, they are continuous, so rounding cannot make a rank jump.
+"""
+
+import torch
+from torch import Tensor
+
+
+class Curve:
+    """Flat before its first knot and extended straight beyond its last, as a sum of ramps, which exports to ONNX."""
+
+    def __init__(self, curve: Tensor, like: Tensor) -> None:
+        knots, values = curve
+        ends = torch.cat([knots.diff()[:-1], knots.new_tensor([torch.finfo(like.dtype).max])])
+        parts = (knots[:-1], torch.zeros_like(ends), ends, values.diff() / knots.diff(), values[:1])
+        self._starts, self._zeros, self._ends, self._slopes, self._first = (
+            part.to(like.dtype).to(like.device) for part in parts
+        )
+
+    def __call__(self, values: Tensor) -> Tensor:
+        ramps = (values[:, None] - self._starts).clamp(self._zeros, self._ends)
+        return (ramps * self._slopes).sum(-1) + self._first
+
+
+def rank_curve(scores: Tensor) -> Tensor:
+    """Map a score to the share of `scores` below it."""
+    knots, shares = _shares_below(scores, gap=1e-3)
+    # One more knot takes a score far beyond the held-out rows to 1.
+    return torch.stack([torch.cat([knots, knots[-1:] + 1]), torch.cat([shares, shares.new_ones(1)])])
+
+
+def surprise_curve(signal: Tensor) -> Tensor:
+    """Map a value to −log of the share of `signal` above it."""
+    knots, shares = _shares_below(signal, gap=1e-2)
+    surprises = -torch.log1p(-shares)
+    # Beyond the held-out rows, continue as an exponential tail fitted to the top twentieth.
+    top = signal.topk(max(len(signal) // 20, 10)).values
+    length = (top.mean() - top[-1]).clamp(min=1e-2)
+    return torch.stack([torch.cat([knots, knots[-1:] + length]), torch.cat([surprises, surprises[-1:] + 1])])
+
+
+def _shares_below(values: Tensor, gap: float) -> tuple[Tensor, Tensor]:
+    """Pick knots at least `gap` apart, denser in the upper tail, with the chance that a new row falls below each."""
+    ordered, rows = values.sort().values, len(values)
+    even = torch.linspace(0, rows - 1, 41, dtype=torch.float64)
+    tail = rows - torch.logspace(0, 1, 24, base=rows / 4, dtype=torch.float64)
+    knots: list[float] = []
+    for value in ordered[torch.cat([even, tail]).round().long().unique()].tolist():
+        if not knots or value - knots[-1] >= gap:
+            knots.append(value)
+    found = ordered.new_tensor(knots)
+    return found, (torch.searchsorted(ordered, found) + 1).double() / (rows + 1)

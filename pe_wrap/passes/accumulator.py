@@ -1,0 +1,163 @@
+"""One member's running sums over the training rows, and the posterior that they end in."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..base.features import HeadFeatures
+from ..base.precision import with_float64, without_autocast
+from ..base.rows import chunks, take
+from ..base.sums import zero_sums
+from ..capture.head import Head, named_tensor
+from ..capture.source import Source
+from ..novelty import SIGNALS
+from ..posterior import STRUCTURES, laplace_torch
+from ..posterior.prior import evidence_optimum
+from ..predictive.gaussians import Component
+from ..state.records import Fitted, MemberOptions, Options
+from ..tasks import Noise, Targets, Task
+from .batch import FiniteCheck
+
+MAX_BYTES = 16 * 2**30
+"""The most memory that fitting may need."""
+
+
+def check_size(sources: list[Source], heads: list[Head], structure: str) -> None:
+    """Refuse, before anything is allocated, posteriors that would not fit in memory."""
+    shapes = [(head.outputs, head.width(source.model)) for source, head in zip(sources, heads, strict=True)]
+
+    def entries(name: str) -> list[int]:
+        return [math.prod(STRUCTURES[name].sum_shape(c, d)) + 2 * d * d + c * d for c, d in shapes]
+
+    def needed(name: str) -> int:
+        # Each member's sums and factors, and the workspace of one eigendecomposition.
+        return 8 * (2 * sum(entries(name)) + 3 * max(entries(name)))
+
+    if needed(structure) > MAX_BYTES:
+        index = entries(structure).index(max(entries(structure)))
+        smaller = next((name for name in ("kron", "diag") if needed(name) <= MAX_BYTES), None)
+        raise ValueError(
+            f"{sources[index].label}: the head {heads[index].layer.name!r} has {shapes[index][0]:,} outputs and "
+            f"{shapes[index][1]:,} features. structure={structure!r} would need {needed(structure) / 2**30:,.0f} GiB "
+            f"for this ensemble, and the limit is {MAX_BYTES // 2**30} GiB. "
+            + (f"Use structure={smaller!r}." if smaller else "Use fewer members or a narrower head.")
+        )
+
+
+def prior_mean(source: Source, head: Head, options: MemberOptions) -> Tensor:
+    """Return θ₀, arranged as `Head.theta` is."""
+    weight = named_tensor(source.model, head.layer.weight)
+    units, inputs, has_bias = len(weight), weight[0].numel(), head.layer.bias is not None
+    parts = options.prior_mean or (torch.zeros((), dtype=torch.float64),)
+    if len(parts) == 1 and parts[0].ndim == 0:
+        return parts[0].expand(head.outputs, inputs + has_bias)
+    if len(parts) == 1 and has_bias and parts[0].shape == (units, inputs + 1):
+        parts = (parts[0][:, :-1], parts[0][:, -1])
+    elif len(parts) == 1 and parts[0].shape == (units * (inputs + has_bias),):
+        parts = (parts[0][: units * inputs].view(units, inputs), *[parts[0][units * inputs :]] * has_bias)
+    if [tuple(part.flatten(1).shape if part.ndim > 2 else part.shape) for part in parts] != [
+        (units, inputs),
+        *[(units,)] * has_bias,
+    ]:
+        raise ValueError(
+            f"{source.label}: prior_mean must match the head {head.layer.name!r}, a ({units}, {inputs}) weight "
+            f"{'and' if has_bias else 'without'} a bias; got shapes {[tuple(p.shape) for p in options.prior_mean]}. "
+            "Pass the anchor's layer, or its (weight, bias)."
+        )
+    return head.select(*parts)
+
+
+class Accumulator:
+    """Sums one member's curvature and signals in float64, in memory that does not grow with the rows."""
+
+    def __init__(self, source: Source, head: Head, task: Task, shared: Options, own: MemberOptions) -> None:
+        self._source, self._head, self._task, self._shared, self._own = source, head, task, shared, own
+        theta = head.theta(source.model)
+        self._distance = float((theta - prior_mean(source, head, own)).square().sum())
+        if own.prior_precision is None and not self._distance > 0:
+            raise ValueError(
+                f"{source.label}: the head {head.layer.name!r} equals the prior's mean, so the evidence cannot "
+                "choose a prior. Train the model first, or pass prior_precision=."
+            )
+        outputs, width = theta.shape
+        self._draws = task.count_draws(outputs, shared.draws_per_member)
+        self.device = with_float64(named_tensor(source.model, head.layer.weight).device)
+        self._structure = STRUCTURES[shared.structure]
+        shapes = {
+            "curvature": self._structure.sum_shape(outputs, width),
+            "inputs": (width, width),
+            "losses": (outputs,),
+        }
+        for signal in SIGNALS.values():
+            shapes |= signal.sum_shapes(task.groups(outputs), width)
+        self.sums, self._autodiff = zero_sums(shapes, self.device), None
+        if shared.backend != "closed_form":
+            like = self.sums["losses"]
+            self._autodiff = laplace_torch.Autodiff(task, shared.structure, shared.backend, outputs, width, like)
+        # Small batches are gathered first: each call of a backend has a cost that does not depend on the rows.
+        self._capacity = max(1024, 2**18 // (width + outputs)) if shared.backend == "closed_form" else 128
+        # They wait in buffers of their own, since many small copies would fragment the heap under the sources.
+        self._phi, self._mean, self._variance = (
+            torch.ones(self._capacity, columns, dtype=torch.float64, device=self.device)
+            for columns in (width, outputs, 0 if shared.variance is None else outputs)
+        )
+        self._waiting = 0
+
+    def add(self, features: HeadFeatures, targets: Targets | None, check: FiniteCheck, where: str) -> None:
+        """Add a batch."""
+        kept = None if targets is None else targets.kept
+        for rows in chunks(len(features.mean) if kept is None else kept, self._capacity):
+            inputs = features.inputs(rows)
+            if self._waiting + len(inputs) > self._capacity:
+                self.flush()
+            inputs, mean = self._store(self._phi, inputs), self._store(self._mean, take(features.mean, rows))
+            variance = None if features.variance is None else self._store(self._variance, take(features.variance, rows))
+            self._waiting += len(mean)
+            check.add(self._source, where, inputs, mean, None if variance is None else variance.log())
+            if targets is not None:
+                values = take(targets.values, rows).to(self.device, torch.float64, non_blocking=mean.is_cuda)
+                self.sums["losses"] += self._task.losses(mean, variance, values).sum(0)
+
+    def flush(self) -> None:
+        """Add the rows that are waiting to the sums."""
+        if not self._waiting:
+            return
+        phi, mean, variance = (buffer[: self._waiting] for buffer in (self._phi, self._mean, self._variance))
+        self._waiting = 0
+        with without_autocast(self.device):
+            if self._autodiff is None:
+                hessian = self._task.hessian(mean, None if self._shared.variance is None else variance)
+                self._structure.add(self.sums["curvature"], phi, *hessian)
+            else:
+                self._autodiff.add(self.sums["curvature"], phi, mean)
+            self.sums["inputs"].addmm_(phi.T, phi)
+            for signal in SIGNALS.values():
+                signal.add(self.sums, phi, self._task.memberships(mean))
+
+    def finish(self, rows: int, noise: Noise | None, seed: int, digest: str) -> Fitted:
+        """Hand the sums, which this uses up, to laplace-torch. Read its factors, and choose the prior from them."""
+        (sums, self.sums), head, model = (self.sums, {}), self._head, self._source.model
+        level = torch.ones(head.outputs, dtype=torch.float64) if noise is None else noise.level
+        factors, loss = (
+            (head.scale_vector() * level.rsqrt()).to(self.device),
+            float((sums["losses"].cpu() / level).sum()),
+        )
+        matrices = self._structure.assemble(sums["curvature"], sums["inputs"] / rows, factors)
+        theta = head.theta(model).to(self.device)
+        laplace = laplace_torch.holding(self._task, self._structure.name, matrices, theta, rows, loss)
+        curvature, given = self._structure.read(laplace), self._own.prior_precision
+        component = Component(
+            curvature=curvature,
+            prior_precision=evidence_optimum(curvature.eigenvalues(), self._distance) if given is None else given,
+            tuned=given is None,
+            scale=head.scale_vector(),
+            width=theta.shape[1],
+            points=self._task.points(head.outputs, self._draws, seed),
+            signals={name: signal.from_sums(sums, rows) for name, signal in SIGNALS.items()},
+        )
+        return Fitted(head, self._source.sentinel.take(head.tensors(model), digest), component, rows, loss)
+
+    def _store(self, buffer: Tensor, values: Tensor) -> Tensor:
+        """Copy `values` below the waiting rows. The column for the bias, if there is one, keeps its ones."""
+        return buffer[self._waiting : self._waiting + len(values), : values.shape[1]].copy_(values.to(self.device))

@@ -1,0 +1,142 @@
+"""Runs a fitted ensemble on the arguments of `predict`, `forward`, `features` or `sample`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base import checks
+from ..base.buffers import RowBuffers, joined
+from ..base.features import HeadFeatures
+from ..base.nested import map_leaves
+from ..base.precision import without_autocast
+from ..base.randomness import borrowed_randomness
+from ..capture.borrowing import FrozenParameters, eval_mode
+from ..data.batches import is_stream
+from ..data.calls import Call
+from ..predictive import sampling
+from ..predictive.features import Features
+from ..predictive.mixture import Mixture
+from ..predictive.prediction import Prediction
+from ..state.records import State
+from .runner import Runner
+
+Batch = Sequence[HeadFeatures]
+
+
+def predict(runner: Runner, state: State, call: Call) -> Prediction:
+    """Return the mixture's predictions and uncertainties."""
+    results = RowBuffers()
+
+    def add(batch: Batch) -> None:
+        fields = runner.mixture(state).fields(batch)
+        results.add({name: batch[0].layout.restore(value) for name, value in fields.items()})
+
+    with torch.no_grad():
+        _for_each_batch(runner, state, call, add)
+    return Prediction(results.result(), state.fitted.task.name, state.weights, state.members[0].fitted.head.axis)
+
+
+def forward(runner: Runner, state: State, call: Call) -> Tensor:
+    """Return log-probabilities, logits or means that are differentiable in the inputs and in nothing else."""
+    if torch.compiler.is_compiling():
+        mixture, batches = _run_outside_the_graph(runner, state, call)
+        outputs = [_output(mixture, batch, whole=True) for batch in batches]
+        return outputs[0] if len(outputs) == 1 else joined({"": output} for output in outputs)[""]
+    results = RowBuffers()
+    _for_each_batch(runner, state, call, lambda batch: results.add({"": _output(runner.mixture(state), batch)}))
+    return results.result()[""]
+
+
+def features(runner: Runner, state: State, call: Call) -> Features:
+    """Run the models and keep what the heads saw."""
+    batches: list[Batch] = []
+
+    def add(batch: Batch) -> None:
+        # What a head saw may be the caller's own tensor, which can change before the features are used.
+        batches.append([replace(found, source=found.source.clone()) for found in batch])
+
+    with torch.no_grad():
+        _for_each_batch(runner, state, call, add)
+    return Features(batches, *_identity(state))
+
+
+def sample(runner: Runner, state: State, call: Call, n: int, generator: torch.Generator | None) -> Tensor:
+    """Return joint draws of the outputs."""
+    n, sizes = checks.integer("n", n, 1, sampling.MAX_DRAWS), []
+    batches: list[Batch] = []
+
+    def add(batch: Batch) -> None:
+        batches.append(batch)
+        sizes.append(len(batch[0].mean))
+        sampling.check_size(n, sum(sizes), batch[0].mean.shape[1])
+
+    with torch.no_grad():
+        _for_each_batch(runner, state, call, add)
+        with without_autocast(runner.device):
+            draws = sampling.sample(runner.mixture(state), state.weights, batches, n, generator)
+    results = RowBuffers()
+    for part, batch in zip(draws.split(sizes, dim=1), batches, strict=True):
+        positions, axis = batch[0].layout
+        part = part.unflatten(1, positions)
+        part = part[..., 0] if axis is None else part if axis == -1 else part.movedim(-1, axis + 1)
+        results.add({"": part.transpose(0, 1)})
+    return results.result()[""].transpose(0, 1).contiguous()
+
+
+def _output(mixture: Mixture, batch: Batch, whole: bool = False) -> Tensor:
+    return batch[0].layout.restore(mixture.output(batch, whole))
+
+
+# The checks of the members read values and take locks, so only the mixture is compiled. Unlike
+# `torch.compiler.disable`, this decorator does not import the compiler until it is called.
+@torch._disable_dynamo
+def _run_outside_the_graph(runner: Runner, state: State, call: Call) -> tuple[Mixture, list[Batch]]:
+    batches: list[Batch] = []
+    _for_each_batch(runner, state, call, batches.append)
+    return runner.mixture(state), batches
+
+
+def _for_each_batch(runner: Runner, state: State, call: Call, use: Callable[[Batch], None]) -> None:
+    only = call.args[0] if len(call.args) == 1 and not call.kwargs else None
+    with eval_mode(runner.check(state)):
+        if isinstance(only, Features):
+            _check_origin(state, only)
+            for found in only._batches:
+                use(found)
+        elif is_stream(only):
+            batch = None
+            with borrowed_randomness():
+                for batch in runner.batches(state, only, "data", keep_empty=True):
+                    use(_run(runner, state, batch.call))
+            if batch is None:
+                raise ValueError("The data has no batches. If it is an iterator, it may have been used up.")
+        else:
+            use(_run(runner, state, call))
+
+
+def _run(runner: Runner, state: State, call: Call) -> Batch:
+    if not torch.is_grad_enabled():
+        return runner.features(state, call)
+    # An input that is itself a Parameter must keep its gradient.
+    call = map_leaves(lambda leaf: leaf.view_as(leaf) if isinstance(leaf, torch.nn.Parameter) else leaf, call)
+    with FrozenParameters():
+        return runner.features(state, call)
+
+
+def _identity(state: State) -> tuple[tuple[str, ...], Any]:
+    """Return which models and heads features come from, and how their outputs were read."""
+    models = tuple(m.fitted.fingerprint.digest + m.fitted.head.layer.weight for m in state.members)
+    return models, (state.options.variance,)
+
+
+def _check_origin(state: State, given: Features) -> None:
+    models, reading = _identity(state)
+    # Features that release 0.1 pickled do not say how they were read.
+    unsaid = given._reading is None and (given._batches[0][0].variance is None) == (state.options.variance is None)
+    if given._models != models or not (unsaid or given._reading == reading):
+        raise ValueError(
+            "These features come from other models, other heads or another variance=. Call features() again."
+        )

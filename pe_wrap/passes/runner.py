@@ -1,0 +1,93 @@
+"""What a pass needs besides the state: the models, and the way to read data for them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..base.features import HeadFeatures
+from ..base.precision import without_autocast
+from ..base.progress import with_progress
+from ..base.randomness import borrowed_randomness
+from ..capture.borrowing import eval_mode
+from ..capture.source import Source
+from ..data.batches import batches
+from ..data.calls import Call, Unpack
+from ..predictive.gaussians import Gaussians
+from ..predictive.mixture import Mixture
+from ..state.records import State
+from .batch import Batch, check_agreement
+from .ranks import Ranks
+
+_MIXTURES: WeakKeyDictionary[State, Mixture] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs the sources for the members of a state. It holds nothing that was learnt."""
+
+    sources: tuple[Source, ...]
+    unpack: Unpack | None = None
+    progress: bool | None = None
+    ranks: Ranks = field(default_factory=Ranks)
+
+    @property
+    def device(self) -> torch.device:
+        """Where predictions are computed: with the first model."""
+        return self.sources[0].first_weight.device
+
+    def of(self, state: State) -> list[Source]:
+        """Return each member's source."""
+        return [self.sources[member.source] for member in state.members]
+
+    def batches(self, state: State, data: Any, name: str, keep_empty: bool = False) -> Iterator[Batch]:
+        """Read `data`, which messages call `name`."""
+        items, total = batches(data, state.options.batch_size, name)
+        for number, item in enumerate(with_progress(items, name, total, self.progress)):
+            call, targets = self.sources[0].signature.split(item, self.unpack, state.fit.inputs if state.fit else 1)
+            if keep_empty or not call.is_empty():
+                yield Batch(call, targets, f"batch {number} of {name}")
+
+    def check(self, state: State, thorough: bool = False) -> list[torch.nn.Module]:
+        """Check that the models are the ones that were fitted, and return their modules."""
+        pairs = ((self.sources[member.source], member.fitted) for member in state.members)
+        return [m for source, own in pairs for m in source.unchanged_modules(own.fingerprint, own.head, thorough)]
+
+    @contextmanager
+    def reading(self, state: State) -> Iterator[None]:
+        """Check the models and hold them in eval mode, for a pass over data."""
+        with computing(), eval_mode(self.check(state)):
+            yield
+
+    def features(self, state: State, call: Call) -> list[HeadFeatures]:
+        """Run each source once. The caller holds them in eval mode."""
+        sources = self.of(state)
+        features = [source.features(call, m.fitted.head) for source, m in zip(sources, state.members, strict=True)]
+        check_agreement(sources, features)
+        return features
+
+    def gaussians(self, state: State, prior_factor: float) -> Gaussians:
+        """Prepare the members' posteriors."""
+        # Tensors made in inference mode could not be used by a later differentiable call.
+        with torch.inference_mode(False), torch.no_grad(), without_autocast(self.device):
+            like = torch.empty(0, dtype=state.fitted.dtype, device=self.device)
+            return Gaussians(state.fitted.task, [m.fitted.component for m in state.members], prior_factor, like)
+
+    def mixture(self, state: State) -> Mixture:
+        """Return the predictive, which is built on first use and again when the models have moved."""
+        mixture = _MIXTURES.get(state)
+        if mixture is None or mixture.weights.device != self.device:
+            with torch.inference_mode(False):
+                mixture = Mixture(self.gaussians(state, state.applied.prior_factor), state.weights, state.applied)
+            _MIXTURES[state] = mixture
+        return mixture
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """Work without gradients, and leave the random generators as they were."""
+    with torch.inference_mode(False), torch.no_grad(), borrowed_randomness():
+        yield

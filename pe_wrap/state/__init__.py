@@ -1,0 +1,1 @@
+"""What an ensemble has been told and has learnt, as data alone."""

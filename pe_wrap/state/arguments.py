@@ -1,0 +1,130 @@
+"""Turns the arguments of `from_models` into checked records."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..base import checks
+from ..base.checks import warn
+from ..base.nested import is_array
+from ..capture.borrowing import unwrap
+from ..capture.outputs import VARIANCE_FORMS
+from ..posterior import STRUCTURES
+from ..posterior.laplace_torch import BACKENDS
+from ..tasks import TASKS, Regression
+from ..tasks.points import MAX_DRAWS
+from .records import MemberOptions, Options
+
+
+def model_list(models: Any) -> list[nn.Module]:
+    """Accept one model or several."""
+    if isinstance(models, nn.ModuleDict):
+        models = models.values()
+    single = isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList)
+    found = (
+        [models] if single or isinstance(models, Mapping | str) or not isinstance(models, Iterable) else list(models)
+    )
+    if not found:
+        raise ValueError("models is empty. Pass at least one trained nn.Module.")
+    for index, model in enumerate(found):
+        check_model(model, index, found[:index])
+    return found
+
+
+def check_model(model: Any, index: int, earlier: Iterable[nn.Module]) -> None:
+    """Refuse what is not a model that can be watched, and warn about a repeat."""
+    if not isinstance(model, nn.Module):
+        kind = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        remedy = (
+            "Build the model and call load_state_dict on it"
+            if isinstance(model, Mapping)
+            else "Pass a trained instance"
+        )
+        raise TypeError(f"Member {index} is {kind}, not an nn.Module. {remedy}.")
+    if isinstance(unwrap(model), torch.jit.ScriptModule):
+        raise TypeError(
+            f"Member {index} is TorchScript, whose layers cannot be watched. Pass the Python module that it was made "
+            "from, or wrap it in a module that applies an nn.Linear to its features."
+        )
+    if any(unwrap(model) is unwrap(other) for other in earlier):
+        warn(
+            f"Member {index} is the same object as an earlier member, so it adds no diversity. "
+            "Load each checkpoint into a model of its own."
+        )
+
+
+def shared_options(
+    task: Any, variance: Any, structure: Any, backend: Any, draws_per_member: Any, seed: Any, batch_size: Any
+) -> Options:
+    """Check the options that all members share."""
+    task = None if task is None else checks.choice("task", task, TASKS)
+    backend = checks.choice("backend", backend, BACKENDS)
+    if variance is not None:
+        variance = checks.choice("variance", variance, VARIANCE_FORMS)
+        if task not in (None, Regression.name) or backend != "closed_form":
+            raise ValueError(f"variance= is for regression with the default backend; got {task=} and {backend=}.")
+        task = Regression.name
+    if draws_per_member is not None:
+        draws_per_member = checks.integer("draws_per_member", draws_per_member, 2, MAX_DRAWS)
+    return Options(
+        task=task,
+        variance=variance,
+        structure=checks.choice("structure", structure, STRUCTURES),
+        backend=backend,
+        draws_per_member=draws_per_member,
+        seed=checks.integer("seed", seed, 0, 2**62),
+        batch_size=checks.integer("batch_size", batch_size, 1),
+    )
+
+
+def member_options(head: Any, prior_precision: Any, prior_mean: Any, models: int) -> tuple[MemberOptions, ...]:
+    """Check the options that may differ among members."""
+    one_anchor = is_array(prior_mean) and (models == 1 or not len(prior_mean.shape) or len(prior_mean) != models)
+    one_pair = models == 1 and isinstance(prior_mean, tuple | list) and len(prior_mean) == 2
+    if one_anchor or one_pair:
+        prior_mean = [prior_mean] * models
+    elif is_array(prior_mean) or isinstance(prior_mean, nn.ModuleList):
+        prior_mean = list(prior_mean)
+    columns = zip(
+        checks.per_model("head", head, models),
+        checks.per_model("prior_precision", prior_precision, models),
+        checks.per_model("prior_mean", prior_mean, models),
+        strict=True,
+    )
+    return tuple(MemberOptions(_head(name), _precision(prior), _anchor(anchor)) for name, prior, anchor in columns)
+
+
+def _head(name: Any) -> str | None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(
+            f'head must be the name of a layer, such as "fc", or one for each model; got {type(name).__name__}.'
+        )
+    return name
+
+
+def _precision(value: Any) -> float | None:
+    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
+        raise ValueError(f"prior_precision must be a positive number, or None to tune it; got {value!r}.")
+    return None if value is None else float(value)
+
+
+def _anchor(anchor: Any) -> tuple[Tensor, ...]:
+    if anchor is None:
+        return ()
+    if isinstance(anchor, nn.Module):
+        anchor = anchor.state_dict()
+    if isinstance(anchor, Mapping):
+        if "weight" not in anchor:
+            raise ValueError(
+                f"prior_mean takes the anchor's head alone, not a whole model; got the keys {list(anchor)}."
+            )
+        anchor = (anchor["weight"], anchor.get("bias"))
+    given = anchor if isinstance(anchor, tuple | list) and all(p is None or is_array(p) for p in anchor) else [anchor]
+    parts = tuple(checks.numbers("prior_mean", part) for part in given if part is not None)
+    if not all(part.isfinite().all() for part in parts):
+        raise ValueError("prior_mean must be finite.")
+    return parts

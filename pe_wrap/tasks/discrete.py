@@ -1,0 +1,67 @@
+"""What the tasks with labels share: the split of entropy, and their metrics."""
+
+import torch
+from torch import Tensor
+
+from .base import Record, Task
+
+BINS = 15
+_MAX_ENTRIES = 2**24
+"""The most that a user's number of points, times the number of outputs, may be."""
+
+
+class Discrete(Task):
+    discrete = True
+    # A wider prior adds variance only where the training features never pointed, which costs held-out rows little.
+    prior_factor = 0.01
+    reliability_axes = ("confidence", "accuracy")
+    loss_name = "error rate"
+
+    def count_draws(self, outputs: int, given: int | None) -> int:
+        """Return `given`, or else 40, or the 2C that whitening needs, but no more than keeps S·C under 2¹⁸."""
+        if given is None:
+            return max(40, min(2 * outputs, 2**18 // outputs)) if self.coupled else 40
+        if given > (most := max(40, _MAX_ENTRIES // outputs)):
+            raise ValueError(f"With {outputs:,} outputs, draws_per_member can be at most {most:,}; got {given:,}.")
+        return given
+
+    def log_epistemic(self, fields: dict[str, Tensor]) -> Tensor:
+        """The epistemic term is a difference of entropies. The floors keep its rounding error from being ranked."""
+        signal = torch.maximum(fields["epistemic"], 1e-3 * fields["total"])
+        return ((signal if signal.ndim == 1 else signal.sum(-1)) + 1e-6).log()
+
+    def metrics(self, record: Record) -> dict[str, float]:
+        promised, found, shares = self.reliability(record)
+        return {
+            "accuracy": 1 - float(record["loss"].double().mean()),
+            **{name: float(record[name].double().mean()) for name in ("nll", "brier")},
+            "ece": float((promised - found).abs() @ shares),
+            "mce": float((promised - found).abs().max()),
+            "aurc": float(risk_coverage(record["confidence"], record["loss"]).mean()),
+        }
+
+    def reliability(self, record: Record) -> tuple[Tensor, Tensor, Tensor]:
+        """Average confidence and accuracy within equal bins of confidence."""
+        confidence, right = record["confidence"].double(), 1 - record["loss"].double()
+        bins = (confidence * BINS).long().clamp(max=BINS - 1)
+        rows, promised, found = (bins.bincount(v) for v in (torch.ones_like(right), confidence, right))
+        return (promised / rows)[rows > 0], (found / rows)[rows > 0], rows[rows > 0] / len(bins)
+
+
+def risk_coverage(confidence: Tensor, loss: Tensor) -> Tensor:
+    """Return the mean loss of the k most confident rows, for each k. Tied rows share their losses."""
+    _, groups, sizes = torch.unique(-confidence, return_inverse=True, return_counts=True)
+    means = torch.zeros(len(sizes), dtype=torch.float64).index_add_(0, groups, loss.double()) / sizes
+    return means.repeat_interleave(sizes).cumsum(0) / torch.arange(1, len(loss) + 1)
+
+
+def p_log_p(probs: Tensor) -> Tensor:
+    """Return p log p, with 0 at 0."""
+    # A clamp and not a sum: the ONNX optimiser drops the addition of a tiny number.
+    return probs * probs.clamp(min=torch.finfo(torch.float32).tiny).log()
+
+
+def split_entropy(total: Tensor, aleatoric: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return the three uncertainties, with the difference taken before any rounding to `dtype`."""
+    epistemic, aleatoric = (total - aleatoric).clamp(min=0).to(dtype), aleatoric.to(dtype)
+    return {"total": aleatoric + epistemic, "aleatoric": aleatoric, "epistemic": epistemic}

@@ -1,0 +1,48 @@
+"""The members' outputs under their posteriors. N members, B rows, C outputs, S integration points."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Draws(NamedTuple):
+    """Each member's outputs: `mean + factor * offsets`."""
+
+    mean: Tensor
+    """(N, B, C)."""
+    offsets: Tensor
+    """(N, B, C, S): equally weighted deviations from the mean. Regression has one, the standard deviation."""
+    noise: Tensor | None = None
+    """(N, B, C): the variance of a regression target around the output."""
+    factor: float = 1.0
+
+    def values(self) -> Tensor:
+        """Return (N, B, C, S)."""
+        return torch.add(self.mean[..., None], self.offsets, alpha=self.factor)
+
+    def variance(self) -> Tensor:
+        """Return (N, B, C): a regression's posterior variance."""
+        return (self.factor * self.offsets[..., 0]).square()
+
+    def plain(self) -> Draws:
+        """Leave out the posteriors."""
+        return Draws(self.mean, torch.zeros_like(self.mean)[..., None], self.noise)
+
+
+def mix(values: Tensor, weights: Tensor) -> Tensor:
+    """Average (N, ...) over the members."""
+    return (values * weights.to(values.dtype).view(-1, *[1] * (values.ndim - 1))).sum(0)
+
+
+def log_mix(logs: Tensor, weights: Tensor) -> Tensor:
+    """Average the probabilities behind (N, B, J) over the members, in logs."""
+    return torch.logsumexp(logs + weights.to(logs.dtype).log()[:, None, None], 0)
+
+
+def log_mean(logs: Tensor) -> Tensor:
+    """Average the probabilities behind (..., S) over the points, in logs."""
+    return logs.logsumexp(-1) - math.log(logs.shape[-1])

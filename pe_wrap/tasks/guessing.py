@@ -1,0 +1,62 @@
+"""Reads the task from a batch's outputs and targets, when only one reading fits."""
+
+from torch import Tensor
+
+from ..base.features import HeadFeatures
+from ..base.rows import IGNORED
+from .softmax import Classification, is_distribution
+from .targets import per_output, squeezed
+
+
+def settle_task(name: str, outputs: int, link: str | None, label: str) -> str:
+    """Accept "binary" and "classification" for each other, and refuse outputs that suit neither."""
+    if name == "binary" and outputs == 2 and link in (None, *Classification.links):
+        return "classification"
+    if name == "classification" and outputs == 1 and link not in Classification.links:
+        return "binary"
+    if (name == "binary" and outputs > 1) or (name == "classification" and outputs == 1):
+        cause = "a softmax over one column is always 1" if outputs == 1 else "a binary model has one logit"
+        raise ValueError(f"{label} has {outputs} output(s), and {cause}. Check the model, or pass another task=.")
+    return name
+
+
+def guess_task(features: HeadFeatures, link: str | None, targets: Tensor | None) -> str:
+    """Return the task's name, or raise an error that asks for it."""
+    outputs = features.mean.shape[1]
+    if link in ("softmax", "log_softmax"):
+        return "classification"
+    yes_or_no = "binary" if outputs == 1 else "multilabel"
+    if targets is None:
+        raise _ask("the batches have no targets")
+    if outputs > 1 and squeezed(targets.shape) == squeezed(features.layout.positions):
+        if (targets.double() % 1 == 0).all():
+            return "classification"
+        raise _ask(f"the model has {outputs} outputs, and the one target of a row is not a whole number")
+    try:
+        values = per_output(targets, features.layout, outputs).double()
+    except ValueError as error:
+        raise _ask(str(error)) from None
+    kept = (values != IGNORED).any(1)
+    values, mean = values[kept], features.mean.detach().cpu().double()[kept]
+    if outputs > 1 and link is None and is_distribution(values):
+        if len(values) and ((mean.sum(1) - 1).abs() < 0.05).all():
+            raise _ask("the targets sum to 1, as soft labels do, but so do the outputs, as in a regression on shares")
+        return "classification"
+    if ((values == 0) | (values == 1)).all():
+        return yes_or_no
+    if link is not None:
+        raise _ask("the model ends in a sigmoid, but the targets are not 0 or 1")
+    distinct = values[values != IGNORED].unique()
+    coded = len(distinct) == 2 or set(distinct.tolist()) == {-1, 0, 1}
+    if coded and (distinct % 1 == 0).all() and values.numel() >= 8:
+        raise _ask(f"the targets take only the values {values.unique().tolist()}, and yes-or-no labels must be 0 and 1")
+    if ((values >= 0) & (values <= 1)).all() and (mean.sigmoid() - values).norm() < (mean - values).norm():
+        raise _ask("the targets lie between 0 and 1, so they could be soft labels or real values")
+    return "regression"
+
+
+def _ask(cause: str) -> ValueError:
+    return ValueError(
+        f'The task cannot be read from the data: {cause}. Pass task="classification", "binary", "multilabel" or '
+        '"regression". If the model predicts a mean and a variance, pass variance=.'
+    )

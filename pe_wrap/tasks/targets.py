@@ -1,0 +1,39 @@
+"""A batch's targets in one form."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..base.rows import Layout, as_rows
+
+
+class Targets(NamedTuple):
+    """A batch's targets in one form, whatever form they came in."""
+
+    values: Tensor
+    """(B, C): class probabilities, label probabilities or real values."""
+    kept: Tensor | None = None
+    """The indices of the rows that count, unless all do."""
+
+    def indices(self) -> Tensor:
+        """Return the indices of the rows that count."""
+        return torch.arange(len(self.values)) if self.kept is None else self.kept
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Drop the axes of length 1, which targets and outputs often disagree about."""
+    return tuple(size for size in shape if size != 1)
+
+
+def per_output(targets: Tensor, layout: Layout, outputs: int) -> Tensor:
+    """Arrange targets with one value for each output as (B, C), without ever broadcasting."""
+    shape = layout.shape(outputs)
+    if squeezed(targets.shape) != squeezed(shape):
+        raise ValueError(f"the targets have shape {tuple(targets.shape)}, but the output has shape {shape}")
+    return as_rows(targets.reshape(shape), layout.axis or -1)
+
+
+def kept_rows(ignored: Tensor) -> Tensor | None:
+    """Turn a mask (B,) of ignored rows into `Targets.kept`."""
+    return (~ignored).nonzero()[:, 0] if ignored.any() else None

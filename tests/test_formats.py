@@ -1,0 +1,135 @@
+"""Whatever any release stored opens and predicts as it did. The files in formats/ are never rewritten."""
+
+import io
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pe_wrap import ProbabilisticEnsemble
+from pe_wrap.sklearn import EnsembleClassifier
+
+from .oracle import assert_close
+from .problems import OUTPUTS, mlp, problem, rows
+
+FORMATS = Path(__file__).parent / "formats"
+# scikit-learn warns about a pickle from any other version of its own.
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
+
+def recorded(task):
+    tensors = load_file(FORMATS / f"1-{task}-expected.safetensors")
+    models = torch.nn.ModuleList(mlp(OUTPUTS[task], hidden) for hidden in (6, 9))
+    models.load_state_dict({name[7:]: t for name, t in tensors.items() if name.startswith("models.")})
+    return models, tensors.pop("x"), {name: t for name, t in tensors.items() if not name.startswith("models.")}
+
+
+def assert_predicts(pe, x, expected):
+    out = pe.predict(x)
+    assert "epistemic" in expected
+    for name, value in expected.items():
+        assert_close(getattr(out, name), value, 1e-4)
+
+
+def unpickled(name):
+    return pickle.loads((FORMATS / name).read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("task", "structure"), [("classification", "kron"), ("regression", "full"), ("binary", "diag")]
+)
+def test_files_of_format_1(task, structure, tmp_path):
+    models, x, expected = recorded(task)
+    pe = ProbabilisticEnsemble.load(FORMATS / f"1-{task}.safetensors", models)
+    assert f"structure='{structure}', calibrated" in repr(pe)
+    assert_predicts(pe, x, expected)
+    pe.save(tmp_path / "again")
+    assert_predicts(ProbabilisticEnsemble.load(tmp_path / "again", models), x, expected)
+
+
+def test_a_state_dict_of_format_1():
+    models, x, expected = recorded("classification")
+    pe = ProbabilisticEnsemble.from_models(models)
+    pe.load_state_dict(torch.load(FORMATS / "1-state-dict.pt"))
+    assert_predicts(pe, x, expected)
+
+
+@pytest.mark.parametrize("version", [1])
+def test_pickled_ensembles(version):
+    stored = unpickled(f"{version}-ensembles.pickle")
+    for name, pe in stored["ensembles"].items():
+        assert_predicts(pe, stored["x"], stored["expected"][name])
+        assert_predicts(pickle.loads(pickle.dumps(pe)), stored["x"], stored["expected"][name])
+
+
+def test_an_ensemble_of_format_1_can_be_changed():
+    ensembles = unpickled("1-ensembles.pickle")["ensembles"]
+    assert ensembles["diag"].fit(rows("binary", 50, 3)).members[1].prior_precision == 3
+    train, val, (x, _) = (rows("classification", count, seed) for seed, count in enumerate((120, 500, 2000)))
+    for change in (
+        lambda pe: pe.calibrate(val),
+        lambda pe: pe.refine_weights(val),
+        lambda pe: pe.add(mlp(), train, val),
+    ):
+        assert change(ensembles["kron"]).predict(x).novelty.mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_pickled_classifier_of_format_1():
+    stored = unpickled("1-classifier.pickle")
+    classifier, x = stored["classifier"], np.array(stored["x"])
+    assert_close(classifier.predict_proba(x), stored["probs"], 1e-4)
+    assert classifier.predict(x).tolist() == stored["labels"]
+    assert "unfitted" in repr(classifier.ensemble)
+
+
+def test_pickled_results_of_format_1():
+    stored, (models, x, expected) = unpickled("1-results.pickle"), recorded("classification")
+    assert_predicts(
+        ProbabilisticEnsemble.load(FORMATS / "1-classification.safetensors", models), stored["features"], expected
+    )
+    assert_close(torch.stack(stored["prediction"].interval(0.8)), torch.stack(stored["interval"]))
+    assert stored["report"].to_dict()["test"] == stored["figures"]["test"]
+    assert "novelty_score" in repr(stored["report"])
+    assert stored["member"].to_laplace().n_params == 30
+    assert torch.equal(stored["weighted"][2][0], x[2])
+
+
+def test_an_old_pickle_opens_in_a_process_that_has_imported_nothing():
+    code = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))['member'].model"
+    subprocess.run([sys.executable, "-c", code, FORMATS / "1-results.pickle"], check=True)
+
+
+def test_a_new_pickle_names_only_public_classes_and_holds_no_hashes_of_rows():
+    case, named, tensors = problem(), set(), []
+
+    class Watching(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    class Collecting(pickle.Pickler):
+        def persistent_id(self, value):
+            tensors.extend([value] if torch.is_tensor(value) else [])
+
+    pe, x, file = case.wrap(calibrated=True), case.test[0][:3], io.BytesIO()
+    Collecting(file).dump([EnsembleClassifier(pe), pe.members[0], pe.features(x), pe.predict(x).probs])
+    classifier, _, features, probs = Watching(io.BytesIO(file.getvalue())).load()
+    assert torch.equal(classifier.ensemble.predict(features).probs, probs)
+    assert {module for module, _ in named if module.startswith("pe_wrap")} == {"pe_wrap", "pe_wrap.sklearn"}
+    assert all(tensor.is_floating_point() for tensor in tensors)
+
+
+@pytest.mark.parametrize("change", [lambda m: m[0].weight.data.add_(1), lambda m: m.__setitem__(1, torch.nn.Tanh())])
+def test_a_pickle_of_changed_models_opens_and_says_so(change):
+    case = problem()
+    pe = case.wrap()
+    change(case.models[1])
+    twin = pickle.loads(pickle.dumps(pe))
+    with pytest.raises(RuntimeError, match="Member 1 .*has changed"):
+        twin.predict(case.test[0])
+    assert torch.equal(twin.fit(case.train)(case.test[0]), pe.fit(case.train)(case.test[0]))
