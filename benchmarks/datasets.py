@@ -52,7 +52,7 @@ class Store:
     def omniglot(self) -> Tensor:
         """Load Omniglot's first small background set, inverted and resized to look like MNIST."""
         name = "images_background_small1.zip"
-        with zipfile.ZipFile(self._file(f"omniglot/{name}", _OMNIGLOT + name)) as archive:
+        with zipfile.ZipFile(self.file(f"omniglot/{name}", _OMNIGLOT + name)) as archive:
             files = sorted(n for n in archive.namelist() if n.endswith(".png") and "MACOSX" not in n)
             drawings = [ImageOps.invert(Image.open(io.BytesIO(archive.read(n))).convert("L")) for n in files]
         small = np.stack([np.asarray(d.resize((28, 28), Image.Resampling.BILINEAR)) for d in drawings])
@@ -60,11 +60,12 @@ class Store:
 
     def uci(self, name: str) -> Pair:
         """Load the "concrete", "energy" or "yacht" regression table."""
-        path = self._file(f"uci/{name}.txt", f"{_UCI}{name}/data/data.txt")
+        path = self.file(f"uci/{name}.txt", f"{_UCI}{name}/data/data.txt")
         table = torch.from_numpy(np.loadtxt(path)).float()
         return table[:, :-1], table[:, -1]
 
-    def _file(self, relative: str, url: str) -> Path:
+    def file(self, relative: str, url: str) -> Path:
+        """Return a file of the data folder, or else its download."""
         if (self.data / relative).exists():
             return self.data / relative
         path = self.cache / relative

@@ -60,6 +60,7 @@ class Recipe:
     milestones: tuple[int, ...] = ()
     augment: bool = False
     batch_size: int = 128
+    label_smoothing: float = 0.0
 
     def train(
         self,
@@ -69,20 +70,25 @@ class Recipe:
         weights: Tensor | None = None,
         penalty: Callable[[nn.Module], Tensor] | None = None,
     ) -> None:
-        """Train in place on the mean of `weights` times the cross-entropy, plus `penalty(model)`."""
+        """Train in place on the mean of `weights` times the loss, plus `penalty(model)`. Float `y` is regressed."""
         # Pooling is several times faster on a CPU with the channels last.
         model.to(DEVICE, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         weights = torch.ones(len(x)) if weights is None else weights
         optimiser, schedule = self._optimiser(model, -(-len(x) // self.batch_size))
         for rows in self._batches(len(x)):
             images = (_crop_and_flip(x[rows]) if self.augment else x[rows]).to(DEVICE)
-            losses = F.cross_entropy(model(images), y[rows].to(DEVICE), reduction="none")
+            losses = self._losses(model(images), y[rows].to(DEVICE))
             loss = (weights[rows].to(DEVICE) * losses).mean()
             optimiser.zero_grad()
             (loss + penalty(model) if penalty else loss).backward()
             optimiser.step()
             schedule.step()
         model.to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+
+    def _losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        if y.is_floating_point():
+            return (outputs - y).square().mean(1)
+        return F.cross_entropy(outputs, y, reduction="none", label_smoothing=self.label_smoothing)
 
     def _batches(self, rows: int) -> Iterator[Tensor]:
         for _ in range(self.epochs):
