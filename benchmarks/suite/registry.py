@@ -1,0 +1,44 @@
+"""The suite's cases by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..datasets import Store
+from . import images, sound, tabular, text
+from .case import Case
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Call it with a store and a seed below `seeds`: 3 for networks trained here, 1 for published ones.
+
+    A case with a `twin` is that case with its backbone put back. It stays out of the suite's means.
+    """
+
+    build: Callable[[Store, int], Case]
+    seeds: int
+    twin: str | None = None
+
+    def __call__(self, store: Store, seed: int) -> Case:
+        return self.build(store, seed)
+
+
+CASES = {
+    "mnist": Builder(images.mnist, 3),
+    "fashion": Builder(images.fashion, 3),
+    "cifar6": Builder(images.cifar6, 3),
+    "resnets": Builder(images.resnets, 1),
+    "resnet18-probe": Builder(images.resnet18_probe, 1),
+    "clinc-bow": Builder(text.bag_of_words, 3),
+    "minilm-probe": Builder(text.minilm_probe, 1),
+    "minilm-heads": Builder(text.minilm_heads, 3),
+    "spoken": Builder(sound.spoken_digits, 3),
+    "digits": Builder(tabular.digits, 3),
+    "letter": Builder(tabular.letter, 3),
+    "california": Builder(tabular.california, 3),
+    "concrete": Builder(tabular.concrete, 3),
+    "minilm-whole": Builder(text.minilm_whole, 1, twin="minilm-probe"),
+    "resnet18-whole": Builder(images.resnet18_whole, 1, twin="resnet18-probe"),
+}
