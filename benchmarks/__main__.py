@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .datasets import Store
 
-NAMES = ("speed", "scale", "quality", "tables", "paper")
+NAMES = ("speed", "scale", "suite", "tables", "paper")
 
 
 def main() -> None:
@@ -17,15 +17,20 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=cache, help="where downloads and trained models are kept")
     parser.add_argument("--figures", type=Path, default=Path("docs/images"), help="where plots are written")
     parser.add_argument("--paper-settings", action="store_true", help="the paper's networks and training: for a GPU")
+    parser.add_argument("--cases", nargs="+", help="the suite's cases to run; all of them by default")
+    parser.add_argument("--seeds", nargs="+", type=int, help="the suite's seeds to run, of 0, 1 and 2")
+    parser.add_argument("--write-baseline", action="store_true", help="record pe_wrap's figures as the column 0.1")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
     store = Store(arguments.data or arguments.cache, arguments.cache)
     for name in arguments.names or NAMES:
-        module = importlib.import_module(f".{name}", __package__)
+        module = importlib.import_module(".suite.command" if name == "suite" else f".{name}", __package__)
         if name == "paper":
             arguments.figures.mkdir(parents=True, exist_ok=True)
             module.run(store, arguments.figures, arguments.paper_settings)
+        elif name == "suite":
+            module.run(store, arguments.cases, arguments.seeds, arguments.write_baseline)
         else:
             module.run(store)
 

@@ -1,0 +1,141 @@
+"""The suite's tables. Every figure is a mean over seeds, and a peer is shown in its best setting over the cases run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from statistics import geometric_mean, mean
+
+from ..reporting import table
+from .metrics import Figures
+from .registry import CASES
+
+Means = dict[str, Figures]
+"""A case's name to its figures."""
+Column = dict[tuple[str, str], float]
+"""One method's values, by case and figure."""
+
+_CALIBRATORS = ("pe_wrap", "0.1", "plain", "temperature", "vector", "matrix", "laplace-torch")
+_DETECTORS = (
+    *("novelty_score", "0.1 novelty_score", "epistemic", "0.1 epistemic"),
+    *("plain entropy", "plain MI", "plain variance", "Laplace entropy", "Laplace MI"),
+    *("Mahalanobis", "unit Mahalanobis", "relative Mahalanobis", "KNN", "ViM", "energy", "fDBD"),
+)
+
+
+def show(means: Means) -> None:
+    """Print all tables."""
+    classifiers = {name: figures for name, figures in means.items() if "temperature" in figures}
+    if classifiers:
+        _calibration(classifiers)
+    if regressors := {name: figures for name, figures in means.items() if name not in classifiers}:
+        _regression(regressors)
+    _detection(means, list(classifiers))
+    rows = [
+        [
+            _label(name),
+            *(_cell(f.get(m, {}).get("flagged"), 1) for m in ("pe_wrap", "0.1")),
+            f"{f['pe_wrap']['seconds']:.0f}",
+        ]
+        for name, f in means.items()
+    ]
+    table(
+        "Test rows with `novelty > 0.95`, in %, and the time to fit and predict",
+        ["", "pe_wrap", "0.1", "seconds"],
+        rows,
+    )
+    if any(CASES[name].twin for name in means):
+        print("\n† A probe with its backbone put back. Summaries leave it out.")
+
+
+def _calibration(means: Means) -> None:
+    chosen = _best(means, _CALIBRATORS, "NLL", lambda values: -geometric_mean(values))
+    for figure, digits in (("NLL", 4), ("ECE", 2), ("Brier", 4), ("accuracy", 2)):
+        columns = [_column(means, method, figure) for method in chosen.values()]
+        rows = [[_label(name), *(_cell(c.get((name, figure)), digits) for c in columns)] for name in means]
+        table(f"Test {figure}", ["", *chosen], rows)
+    reference, rows = _column(means, "temperature", "NLL"), []
+    keys = _counted(reference)
+    for label, method in chosen.items():
+        if set(keys) <= set(nll := _column(means, method, "NLL")):
+            ratios = [nll[key] / reference[key] for key in keys]
+            others = (mean(means[name][method][figure] for name, _ in keys) for figure in ("ECE", "Brier", "accuracy"))
+            cells = map(_cell, (geometric_mean(ratios), max(ratios), *others), (3, 3, 2, 4, 2))
+            rows.append([label, *cells, method.partition(": ")[2]])
+    header = ["", "NLL over temperature's", "worst", "ECE, %", "Brier", "accuracy, %", "setting"]
+    table(f"Calibration over {len(keys)} cases", header, rows)
+
+
+def _regression(means: Means) -> None:
+    figures = {"NLL": 3} | dict.fromkeys(["50%", "90%", "99%", *(f"fifth {i}" for i in range(1, 6))], 1)
+    rows = [
+        [name, method, *(_cell(found[method][figure], digits) for figure, digits in figures.items())]
+        for name, found in means.items()
+        for method in ("pe_wrap", "0.1")
+        if method in found
+    ]
+    table(
+        "Regression: coverage of intervals, and of the 90% one in each fifth by `aleatoric`", ["", "", *figures], rows
+    )
+
+
+def _detection(means: Means, classifiers: Sequence[str]) -> None:
+    chosen = _best(means, _DETECTORS, "AUROC", mean)
+    columns = {label: _column(means, method, "AUROC") for label, method in chosen.items()}
+    pairs = columns["novelty_score"]
+    rows = [
+        [_label(name) + figure.removeprefix("AUROC"), *(_cell(c.get((name, figure)), 1) for c in columns.values())]
+        for name, figure in pairs
+    ]
+    table("AUROC", ["", *chosen], rows)
+    groups = [[pair for pair in _counted(pairs) if pair[0] in classifiers], _counted(pairs)]
+    # A regression's variance is its counterpart of mutual information.
+    if "plain MI" in columns:
+        columns["plain MI"] |= columns.pop("plain variance", {})
+    rows = [
+        [label, *(cell for group in groups for cell in _summary(column, group)), chosen[label].partition(": ")[2]]
+        for label, column in columns.items()
+    ]
+    header = [
+        "",
+        f"AUROC, {len(groups[0])} classification pairs",
+        "error",
+        f"AUROC, all {len(groups[1])}",
+        "error",
+        "setting",
+    ]
+    table("Detection: the mean AUROC, and as the error the geometric mean of 100.3 − AUROC", header, rows)
+
+
+def _summary(column: Column, pairs: Sequence[tuple[str, str]]) -> list[str]:
+    if not pairs or not set(pairs) <= set(column):
+        return ["", ""]
+    return [_cell(mean(column[p] for p in pairs), 2), _cell(geometric_mean(100.3 - column[p] for p in pairs), 2)]
+
+
+def _best(means: Means, labels: Sequence[str], figure: str, merit: Callable[[list[float]], float]) -> dict[str, str]:
+    """Return the full name of each method's best setting."""
+
+    def value(method: str) -> float:
+        column = _column(means, method, figure)
+        return merit([column[key] for key in _counted(column)])
+
+    methods = sorted({method for figures in means.values() for method in figures})
+    settings = {label: [method for method in methods if method.partition(": ")[0] == label] for label in labels}
+    return {label: max(found, key=value) for label, found in settings.items() if found}
+
+
+def _column(means: Means, method: str, figure: str) -> Column:
+    return {(name, k): v for name, f in means.items() for k, v in f.get(method, {}).items() if k.startswith(figure)}
+
+
+def _counted(column: Column) -> list[tuple[str, str]]:
+    """Leave out the twins, unless nothing else was run."""
+    return [key for key in column if not CASES[key[0]].twin] or list(column)
+
+
+def _label(name: str) -> str:
+    return f"{name} †" if CASES[name].twin else name
+
+
+def _cell(value: float | None, digits: int) -> str:
+    return "" if value is None else f"{value:.{digits}f}"
