@@ -18,13 +18,14 @@ from .io import pickles, storage
 from .io.export import export
 from .member import Member
 from .passes import fit, predict
+from .passes.confidence import ConfidenceCheck
 from .passes.held_out import calibrate
 from .passes.ranks import Ranks
 from .passes.reweighting import refine_weights
 from .passes.row_weights import auel_weights
 from .passes.runner import Runner
-from .predictive.calibration import NLL_SLACK
 from .predictive.features import Features
+from .predictive.mixture import Recipe
 from .predictive.prediction import Prediction
 from .predictive.scaling import Scaling
 from .state import arguments
@@ -61,6 +62,7 @@ class ProbabilisticEnsemble(nn.Module):
         head: str | Sequence[str | None] | None = None,
         unpack: Unpack | None = None,
         variance: str | None = None,
+        novelty_layers: Sequence[str] | Sequence[Sequence[str] | None] | None = None,
         structure: str = "kron",
         prior_precision: float | Sequence[float | None] | Tensor | None = None,
         prior_mean: Any = None,
@@ -76,8 +78,8 @@ class ProbabilisticEnsemble(nn.Module):
 
         Args:
             models: One model or several. They may differ in architecture.
-            train_data: The rows that the models were trained on. Without it the ensemble is unfitted.
-            val_data: Held-out rows. Without them there is no calibration and no `novelty`.
+            train_data: The rows that the models were trained on. Without them, `val_data` does both jobs.
+            val_data: Rows that the models never saw. Without them there is no calibration and no `novelty`.
             task: "classification", "binary", "multilabel" or "regression". Read from the first batch if None.
             head: The name of the last layer, or one for each model. Found if None.
             unpack: A function from a batch to `(inputs, targets)`, for unusual batches. `inputs` is a tensor, a tuple
@@ -85,6 +87,8 @@ class ProbabilisticEnsemble(nn.Module):
             variance: For regression members that also predict their noise, the form that it has: "var", "log_var",
                 "std", "log_std", "softplus_var" or "softplus_std". They return `(mean, noise)`, or one tensor with
                 the means first.
+            novelty_layers: The names of the earlier layers that novelty reads, or one such list for each model. Chosen
+                if None; `()` reads the head alone.
             structure: The posterior's precision: "kron", "full" or "diag".
             prior_precision: A positive number, or one for each model. Chosen by the evidence if None.
             prior_mean: For each model, its head's anchor: a layer, or its `(weight, bias)`. Zero if None.
@@ -100,33 +104,50 @@ class ProbabilisticEnsemble(nn.Module):
         shared = arguments.shared_options(task, variance, structure, backend, draws_per_member, seed, batch_size)
         if unpack is not None and not callable(unpack):
             raise TypeError(f"unpack must be a function from a batch to (inputs, targets); got {unpack!r}.")
-        if train_data is None and val_data is not None:
-            raise ValueError("val_data calibrates posteriors that are fitted on train_data, so pass train_data too.")
-        own = arguments.member_options(head, prior_precision, prior_mean, len(found))
+        own = arguments.member_options(head, prior_precision, prior_mean, novelty_layers, len(found))
         state = State(shared, tuple(MemberState(index, 1.0, given) for index, given in enumerate(own)))
         weights = None if mixture_weights is None else checks.shares("mixture_weights", mixture_weights, len(found))
         sources = tuple(Source(model, index, shared.variance) for index, model in enumerate(found))
         pe = cls(Runner(sources, unpack, progress, Ranks(process_group)), state.weighted(weights))
-        return pe if train_data is None else pe.fit(train_data, val_data)
+        return pe if train_data is None and val_data is None else pe.fit(train_data, val_data)
 
     def fit(self, train_data: Any, val_data: Any = None) -> Self:
-        """Fit every member's posterior in one pass, discard any calibration, and calibrate on `val_data` if given."""
-        return self._change(lambda run, state: (run, calibrate(run, fit.fit(run, state, train_data), val_data)))
+        """Fit every member's posterior in one pass, discard any calibration, and calibrate on `val_data` if given.
 
-    def calibrate(self, val_data: Any, *, nll_slack: float = NLL_SLACK) -> Self:
-        """Choose `spread` and `temperature`, or a regression's noise, and rank novelty, on held-out rows.
+        If `train_data` is None, `val_data` does both jobs.
+        """
 
-        It starts from the fitted state, so repeating it changes nothing.
+        def step(runner: Runner, state: State) -> Parts:
+            check, only_held_out = ConfidenceCheck(), train_data is None and val_data is not None
+            state = state.unfitted() if only_held_out else fit.fit(runner, state, train_data, check.add)
+            state = calibrate(runner, state, val_data, Recipe())
+            check.warn(runner, state)
+            return runner, state
+
+        return self._change(step)
+
+    def calibrate(
+        self, val_data: Any, *, nll_slack: float | None = None, class_bias: bool = True, foreign: Any = None
+    ) -> Self:
+        """Choose the temperature, the bias and the spread, or a regression's noise, and rank novelty.
+
+        Repeating it changes nothing. An ensemble without training rows is fitted on these rows too.
 
         Args:
-            val_data: At least 20 rows that the models were not trained on.
-            nll_slack: The share by which held-out NLL may exceed the temperature-scaled plain ensemble's. The
-                posterior is widened until it does. Regression ignores it.
+            val_data: At least 20 rows that the models were not trained on. Without targets they only rank novelty,
+                and the predictions stay as they are.
+            nll_slack: Widens the posterior until the held-out NLL exceeds its best by this share. If None, the share
+                is 0.005 and the spread at most 1. Regression ignores it.
+            class_bias: Whether each class or label may get a bias, which can change `labels`. Pass False if the
+                held-out rows' class shares are not those of real use.
+            foreign: At least 10 rows of a kind to flag. They set the weights of novelty's signals.
         """
-        nll_slack = checks.number("nll_slack", nll_slack, 0)
+        if not isinstance(class_bias, bool):
+            raise TypeError(f"class_bias must be True or False; got {class_bias!r}.")
+        recipe = Recipe(None if nll_slack is None else checks.number("nll_slack", nll_slack, 0), class_bias)
         if val_data is None:
             raise TypeError("val_data must be held-out rows; got None.")
-        return self._change(lambda runner, state: (runner, calibrate(runner, state, val_data, nll_slack)))
+        return self._change(lambda runner, state: (runner, calibrate(runner, state, val_data, recipe, foreign)))
 
     def predict(self, *args: Any, **kwargs: Any) -> Prediction:
         """Return predictions with their uncertainties.
@@ -212,12 +233,13 @@ class ProbabilisticEnsemble(nn.Module):
         head: str | None = None,
         prior_precision: float | None = None,
         prior_mean: Any = None,
+        novelty_layers: Sequence[str] | None = None,
     ) -> Self:
         """Add a trained model with the weight 1/(N+1). A calibrated ensemble needs `val_data`.
 
-        The keywords are those of `from_models`, for the newcomer.
+        The keywords are those of `from_models`, for the newcomer. `train_data` may be None if it was so far.
         """
-        (own,) = arguments.member_options(head, prior_precision, prior_mean, 1)
+        (own,) = arguments.member_options(head, prior_precision, prior_mean, novelty_layers, 1)
 
         def grow(runner: Runner, state: State) -> Parts:
             index = len(runner.sources)
@@ -226,9 +248,9 @@ class ProbabilisticEnsemble(nn.Module):
                 raise ValueError("A new member changes the calibration. Pass val_data, so that it can be done again.")
             runner = replace(runner, sources=(*runner.sources, Source(model, index, state.options.variance)))
             grown = fit.add(runner, state, MemberState(index, 1.0, own), train_data)
-            return runner, calibrate(
-                runner, grown, val_data, state.calibration.nll_slack if state.calibration else None
-            )
+            before = state.calibration
+            recipe, labelled = (before.recipe, before.labelled or None) if before else (Recipe(), None)
+            return runner, calibrate(runner, grown, val_data, recipe, labelled=labelled)
 
         return self._change(grow)
 
@@ -257,12 +279,9 @@ class ProbabilisticEnsemble(nn.Module):
 
     def extra_repr(self) -> str:
         state = self._parts[1]
-        stage = "unfitted" if state.fit is None else "fitted, not calibrated"
-        if state.calibration is not None:
-            stage = f"calibrated, spread={self.spread:.3g}, temperature={self.temperature:.3g}"
         task = state.fit.task.name if state.fit else state.options.task
         members = (f"({i}): {m!r}, weight={state.members[i].weight:.3g}" for i, m in enumerate(self.members))
-        return "\n".join([f"task={task!r}, structure={state.options.structure!r}, {stage}", *members])
+        return "\n".join([f"task={task!r}, structure={state.options.structure!r}, {_stage(state)}", *members])
 
     def _change(self, step: Callable[[Runner, State], Parts]) -> Self:
         """Adopt the result of a step that succeeds. Steps take turns, so that none undoes another's work."""
@@ -317,6 +336,27 @@ class ProbabilisticEnsemble(nn.Module):
 
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_parts", "_lock")}
+
+
+def _stage(state: State) -> str:
+    """Say what was and was not calibrated."""
+    fit, calibration = state.fit, state.calibration
+    if fit is None or calibration is None:
+        return "unfitted" if fit is None else "fitted, not calibrated"
+    scaling, notes = calibration.scaling, []
+    if not calibration.labelled:
+        notes += [f"novelty calibrated, {'probabilities' if fit.task.discrete else 'noise'} not calibrated (no labels)"]
+    else:
+        notes += [f"calibrated, spread={scaling.spread:.3g}, temperature={scaling.temperature:.3g}"]
+        if scaling.shift is not None:
+            bias = [f"{value:+.2f}" for value in (scaling.shift / scaling.temperature).tolist()]
+            ends = f"{min(bias, key=float)} to {max(bias, key=float)}"
+            notes += [f"bias=[{', '.join(bias)}]" if len(bias) <= 10 else f"bias from {ends}"]
+        if noise := calibration.noise:
+            notes += ["noise by input"] * bool(noise.power) + ["noise by position"] * (noise.positions is not None)
+            notes += [f"Student-t errors (df={noise.tails})"] * bool(noise.tails)
+    notes += ["signals weighted by foreign rows"] * bool(calibration.recipe.signal_weights)
+    return ", ".join(notes + ["no training rows"] * fit.cross_fitted)
 
 
 def parts_of(pe: ProbabilisticEnsemble) -> Parts:

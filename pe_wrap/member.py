@@ -65,7 +65,8 @@ class Member:
             return f"Member({name})"
         return (
             f"Member({name}, head={self.head_name!r} {fitted.component.width - (fitted.head.layer.bias is not None)}→"
-            f"{fitted.head.outputs}, prior_precision={self.prior_precision:.3g})"
+            f"{fitted.head.outputs}, prior_precision={self.prior_precision:.3g}, "
+            f"novelty_layers={[tap.layer for tap in fitted.head.taps]})"
         )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import torch
 from pe_wrap import ProbabilisticEnsemble
 
 from . import oracle
-from .oracle import assert_close
+from .oracle import assert_close, assert_rows_close
 from .problems import OUTPUTS, STRUCTURES, TASKS, problem
 
 WEIGHTS = [0.5, 0.3, 0.2]
@@ -48,7 +48,7 @@ def test_predictive(task, structure):
     expected = oracle.predictive(task, [mean for _, mean, _ in members], covariances, WEIGHTS, noise)
     out = pe.predict(x)
     for name, value in expected.items():
-        assert_close(getattr(out, name), value, 1e-5 if task == "regression" else 1e-2)
+        assert_rows_close(getattr(out, name), value, *((1e-5, 1e-7) if task == "regression" else (3e-2, 3e-5)))
     assert torch.equal(out.total, out.aleatoric + out.epistemic)
     if task == "regression":
         assert_close(pe(x), out.mean)

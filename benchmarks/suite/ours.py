@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pe_wrap import Prediction, ProbabilisticEnsemble, evaluate

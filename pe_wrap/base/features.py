@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,9 @@ from torch import Tensor
 
 from .rows import Layout, Rows, moved, take
 from .stacking import padded_stack
+
+Tapped = tuple[Tensor, Tensor | None]
+"""An earlier layer's (places, width) values, and each row's place among them unless it is the row itself."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,15 @@ class HeadFeatures:
     """Indices into `source` and weights, both (rows, k): the head's output was upsampled, and φ would be large."""
     rowwise: bool = True
     """Whether each row's φ comes from the same row of the head's input alone."""
+    has_bias: bool = False
+    """Whether φ ends in a column for the bias, be it appended or part of `source`."""
+    layers: tuple[Tapped, ...] = ()
+    real: Tensor | None = None
+    """(rows,): which positions are not padding, if the inputs say."""
+    masked: bool = False
+    """Whether an `attention_mask` says so, which holds whatever the labels are."""
+    missing: Tensor | None = None
+    """(examples,): whose inputs hold NaN."""
 
     @property
     def width(self) -> int:
@@ -47,10 +60,26 @@ class HeadFeatures:
         index, weights = (take(tensor, rows) for tensor in self.mixing)
         return F.embedding_bag(index, self.source, per_sample_weights=weights, mode="sum")
 
+    def earlier(self, rows: Rows) -> list[Tensor]:
+        """Return each earlier layer's (rows, width) features."""
+        return [take(values, rows if index is None else take(index, rows)) for values, index in self.layers]
+
+    def places(self, rows: Rows) -> Tensor:
+        """Return (rows, 2): each row's position in its example, and the number of positions there."""
+        count = math.prod(self.layout.positions[1:])
+        index = take(torch.arange(self.mean.shape[0], device=self.mean.device), rows) % count
+        return torch.stack([index, index * 0 + count], dim=1)
+
+    def copy(self) -> HeadFeatures:
+        """Return it for keeping. What a head saw may be the caller's own tensor, or a view of a far larger one."""
+        return replace(self, source=self.source.clone())
+
     def blank(self) -> HeadFeatures:
         """Return harmless values of the same shapes, for a member of weight 0, whose NaN would survive a product."""
         variance = None if self.variance is None else torch.ones_like(self.variance)
-        return replace(self, mean=torch.zeros_like(self.mean), variance=variance, source=torch.zeros_like(self.source))
+        mean, source = torch.zeros_like(self.mean), torch.zeros_like(self.source)
+        layers = tuple((torch.zeros_like(values), index) for values, index in self.layers)
+        return replace(self, mean=mean, variance=variance, source=source, layers=layers)
 
 
 def stacked_phi(members: Sequence[HeadFeatures], rows: Rows, like: Tensor) -> Tensor:

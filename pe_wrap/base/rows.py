@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,6 +33,10 @@ class Layout(NamedTuple):
         """Return the shape that `restore` gives to (rows, channels)."""
         at = len(self.positions) if self.axis in (None, -1) else self.axis
         return (*self.positions[:at], channels, *self.positions[at:])
+
+    def by_example(self, values: Tensor) -> Tensor:
+        """Arrange (rows, K) as (examples, positions, K)."""
+        return values.reshape(self.positions[0], math.prod(self.positions[1:]), values.shape[1])
 
     def restore(self, values: Tensor) -> Tensor:
         """Arrange (rows,) or (rows, C) as the model's output is arranged."""

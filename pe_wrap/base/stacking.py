@@ -25,3 +25,10 @@ def padded_stack(tensors: Sequence[Tensor]) -> Tensor:
 def with_negatives(values: Tensor) -> Tensor:
     """Complete (..., S/2) to antithetic pairs."""
     return torch.cat([values, -values], dim=-1)
+
+
+def folded(values: Tensor, width: int) -> Tensor:
+    """Narrow the last axis to at most `width`, by adding each further entry to those in turn."""
+    if values.shape[-1] <= width:
+        return values
+    return F.pad(values, (0, -values.shape[-1] % width)).unflatten(-1, (-1, width)).sum(-2)

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from ..data.conversion import Feeding
 from .outputs import Path
+from .padding import Padding
 from .survey import Layer
+from .taps import Tap
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Head:
     shifted: bool = False
     """Whether something was added to it."""
     feeding: Feeding = Feeding()  # noqa: RUF009
+    taps: tuple[Tap, ...] = ()
+    """The earlier layers that novelty reads, in the order of the pass."""
+    padding: Padding | None = None
 
     @property
     def position_axes(self) -> int:

@@ -43,7 +43,7 @@ class _Probe:
     def __init__(self, source: Source, call: Call) -> None:
         self.source, self.call, self.label = source, call, source.label
         self.feeding = Feeding(cast=not self._takes_own_types(), clone=True)
-        output, self.survey = self._run(lambda: Survey(source.model))
+        output, self.survey = self._run(lambda _: Survey(source.model))
         self.outputs = {path: t for path, t in float_outputs(output) if t.ndim or not path}
         if not self.outputs:
             raise ValueError(
@@ -134,7 +134,7 @@ class _Probe:
     def _verify(self, path: Path, layer: Layer) -> Head:
         head = Head(layer, path, ndim=0, axis=None, outputs=0)
         weights = head.tensors(self.source.model)
-        output, tape = self._run(lambda: Tape(weights[0]))
+        output, tape = self._run(lambda _: Tape(weights[0]))
         result, _ = self.source.main_output(output, tape, head)
         if tape.output.ndim < 2:
             raise ValueError(
@@ -142,9 +142,7 @@ class _Probe:
                 "pair, not a list of single rows."
             )
         if not tape.output.isfinite().all() or result.isnan().any():
-            raise ValueError(
-                f"{self.label} gave NaN or infinity on batch 0 of train_data. Check its inputs and weights."
-            )
+            raise ValueError(f"{self.label} gave NaN or infinity on batch 0 of the data. Check its inputs and weights.")
         squeezed = result.ndim == 0 or (
             result.ndim == 1 and len(tape.output) == 1 and tape.output.shape[tape.axis] > 1 and len(result) > 1
         )
@@ -168,7 +166,7 @@ class _Probe:
             for weight, size in zip(weights, sizes, strict=False)
         ]
         swaps = {id(old): new for old, new in zip(weights, changed, strict=True)}
-        output, (tape, _) = self._run(lambda: _both(Tape(changed[0]), _Swap(swaps)))
+        output, (tape, _) = self._run(lambda _: _both(Tape(changed[0]), _Swap(swaps)))
         after = self.source.read(output, tape, head)
         step = head.select(*changed) - head.select(*weights)
         rows = ALL if len(before.mean) <= 1024 else torch.linspace(0, len(before.mean) - 1, 1024).long()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -20,8 +20,10 @@ from .borrowing import unwrap
 from .fingerprint import Fingerprint, Sentinel, digest
 from .head import Head, named_tensor
 from .outputs import VARIANCE_FORMS, Unexplained, follow, mean_and_noise
+from .padding import ATTENTION_MASK
 from .tail import Tail
 from .tape import Tape
+from .taps import Taps
 
 WRAP_REMEDY = (
     "Wrap the model in a module that returns the output of one nn.Linear; the manual's page on models shows how."
@@ -82,31 +84,51 @@ class Source:
             )
         return modules
 
-    def call(self, call: Call, feeding: Feeding, watcher: Callable[[], Watcher]) -> tuple[Any, Watcher]:
-        """Run the model inside a fresh `watcher()`, and return the output and the watcher."""
+    def call(self, call: Call, feeding: Feeding, watcher: Callable[[Call], Watcher]) -> tuple[Any, Watcher]:
+        """Run the model inside a fresh `watcher` of the call as it is fed, and return the output and the watcher."""
         # No call can be seen inside the graph of `model.compile()`, so that graph is bypassed.
         forward = self.model if self.model._compiled_call_impl is None else self.model._call_impl
 
         def run(fed: Call) -> tuple[Any, Watcher]:
-            with watcher() as watching:
+            with watcher(fed) as watching:
                 return forward(*fed.args, **fed.kwargs), watching
 
         return self.feeder(run, call, self.first_weight, feeding)
 
-    def features(self, call: Call, head: Head, rowwise: bool | None = None) -> HeadFeatures:
-        """Run the model once and return its features. `rowwise` is for tracing; see `Tail.features`."""
+    def features(self, call: Call, head: Head, rowwise: bool | None = None, tapped: bool = True) -> HeadFeatures:
+        """Run the model once and return its features. `rowwise` is for tracing; see `Tail.features`.
+
+        Unless `tapped`, they lack what only novelty needs.
+        """
         weight = named_tensor(self.model, head.layer.weight)
         if head.ndim <= 2 and rowwise is None and call.is_empty():  # Many models fail on an empty batch.
             mean, source = weight.new_empty(0, head.outputs), weight.new_empty(0, head.width(self.model))
-            return HeadFeatures(mean, None if self.variance is None else mean, Layout((0,), head.axis), source)
-        output, tape = self.call(call, head.feeding, lambda: Tape(weight))
+            found = HeadFeatures(mean, None if self.variance is None else mean, Layout((0,), head.axis), source)
+            layers = tuple((weight.new_empty(0, tap.size), None) for tap in head.taps)
+            return replace(found, has_bias=head.layer.bias is not None, layers=layers)
+        taps = [(tap, named_tensor(self.model, tap.weight)) for tap in head.taps if tapped]
+        output, tape = self.call(
+            call, head.feeding, lambda fed: Tape(weight, Taps(taps, head.padding, self.signature.named(fed)))
+        )
         try:
-            return self.read(output, tape, head, rowwise)
+            found = self.read(output, tape, head, rowwise)
         except Unexplained as error:
             raise ValueError(
                 f"{self.label}: on this batch the head {head.layer.name!r} does not explain the output: {error}. "
                 + WRAP_REMEDY
             ) from None
+        positions, padding, inputs = found.layout.positions, head.padding, tape.taps.inputs
+        real = padding.real(inputs, positions[1]) if padding and padding.of_outputs else None
+        floats = [t for t in inputs.values() if t.is_floating_point() and t.layout == torch.strided and t.ndim]
+        missing = [t.isnan()[..., None].flatten(1).any(1) for t in floats if tapped and t.shape[0] == positions[0]]
+        return replace(
+            found,
+            has_bias=head.layer.bias is not None,
+            layers=tape.taps.arranged(positions, found.mean),
+            real=None if real is None else real.flatten().to(found.mean.device),
+            masked=real is not None and padding is not None and padding.input == ATTENTION_MASK,
+            missing=reduce(torch.logical_or, missing) if missing else None,
+        )
 
     def read(self, output: Any, tape: Tape, head: Head, rowwise: bool | None = None) -> HeadFeatures:
         """Turn a recorded pass into features."""

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..base.nested import map_leaves, tensors
 from .operations import LAYERS, Function, layer_call, name_of, overwritten
+from .taps import TAPPED, Taps
 
 _LINKS = frozenset({"softmax", "log_softmax", "sigmoid", "expit", "log_sigmoid"})
 _AFTER_LINK = frozenset({"log", "exp"})
@@ -45,11 +46,12 @@ class _Step:
 class Tape(TorchFunctionMode):
     """Catches the head's input and output, and each later call that depends on that output.
 
-    A mode is local to its thread and sets no hooks. Until the head runs it costs one lookup a call.
+    A mode is local to its thread and sets no hooks. Until the head runs it costs one lookup a call, and shows
+    earlier layers to its `taps`.
     """
 
-    def __init__(self, weight: Tensor) -> None:
-        self.weight = weight
+    def __init__(self, weight: Tensor, taps: Taps | None = None) -> None:
+        self.weight, self.taps = weight, taps or Taps((), None, {})
         self.calls = 0
         self.features: Tensor = weight
         self.output: Tensor = weight
@@ -64,7 +66,12 @@ class Tape(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in LAYERS and (args[1] if len(args) > 1 else kwargs.get("weight")) is self.weight:
             return self._record_head(func, args, kwargs)
-        return self._record_step(func, args, kwargs) if self.calls else func(*args, **kwargs)
+        if self.calls:
+            return self._record_step(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if func in TAPPED:
+            self.taps.see(func, args, kwargs, result)
+        return result
 
     def is_head_output(self, tensor: Tensor) -> bool:
         """Tell whether `tensor` is the head's output, untouched."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,7 @@ class Signature:
     keywords: frozenset[str]
     any_positional: bool
     any_keyword: bool
+    positional: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, model: nn.Module) -> Signature:
@@ -61,7 +63,17 @@ class Signature:
             keywords=frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)),
             any_positional=any(p.kind == p.VAR_POSITIONAL for p in parameters),
             any_keyword=any(p.kind == p.VAR_KEYWORD for p in parameters),
+            positional=tuple(p.name for p in positional),
         )
+
+    def named(self, call: Call) -> dict[str, Tensor]:
+        """Name a call's tensors by their parameters or keys, in the order of the parameters."""
+        given = dict(zip(chain(self.positional, map(str, count())), call.args, strict=False)) | call.kwargs
+        named: dict[Any, Any] = {}
+        for name, value in ({name: given[name] for name in self.positional if name in given} | given).items():
+            inner = isinstance(value, tuple | list) and {f"{name}.{i}": item for i, item in enumerate(value)}
+            named |= dict(value) if isinstance(value, Mapping) else inner or {name: value}
+        return {str(name): value for name, value in named.items() if isinstance(value, Tensor)}
 
     def split(self, batch: Any, unpack: Unpack | None, fitted_inputs: int = 1) -> tuple[Call, Any]:
         """Return a batch's inputs, and its targets or None. The training batches had `fitted_inputs` inputs."""

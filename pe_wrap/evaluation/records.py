@@ -10,6 +10,7 @@ from torch import Tensor
 from ..base.buffers import RowBuffers
 from ..base.precision import without_autocast
 from ..base.rows import chunks
+from ..novelty.fairness import LEVEL
 from ..passes.batch import FiniteCheck
 from ..passes.runner import Runner
 from ..predictive.gaussians import Moments
@@ -26,18 +27,16 @@ Records = dict[str, dict[str, Tensor]]
 
 def read_records(runner: Runner, state: State, data: Any, name: str, labelled: bool) -> Records:
     """Run every model once over `data`."""
-    mixture, check = runner.mixture(state), FiniteCheck()
+    mixture, check, calibrated = runner.mixture(state), FiniteCheck(), state.calibration is not None
     parts: dict[str, RowBuffers] = defaultdict(RowBuffers)
     with runner.reading(state):
         for batch in runner.batches(state, data, name):
-            features = runner.features(state, batch.call)
-            targets = batch.read_targets(mixture.task, features[0]) if labelled else None
-            kept = targets.indices() if targets else batch.kept_positions(mixture.task, features[0])
-            check.add_outputs(runner.of(state), features, kept, batch.where)
+            seen = batch.seen(mixture.task, runner.features(state, batch.call, calibrated), labelled)
+            check.add_outputs(runner.of(state), seen)
             with without_autocast(runner.device):
-                for rows in chunks(kept, mixture.gaussians.draw_rows):
-                    moments = mixture.gaussians.moments(features, rows, state.calibration is not None)
-                    values = None if targets is None else targets.values[rows].to(moments.mean)
+                for rows in chunks(seen.rows, mixture.gaussians.draw_rows):
+                    moments = mixture.gaussians.moments(seen.features, rows, calibrated)
+                    values = None if seen.targets is None else seen.targets[rows].to(moments.mean)
                     for method, record in _methods(mixture, moments, values):
                         parts[method].add({key: value.flatten() for key, value in record.items()})
     check.flush()
@@ -47,8 +46,11 @@ def read_records(runner: Runner, state: State, data: Any, name: str, labelled: b
 
 
 def _methods(mixture: Mixture, moments: Moments, targets: Tensor | None) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    task, draws = mixture.task, mixture.draws(moments)
-    yield OURS, _record(task, draws, mixture.weights, mixture.summarise(moments, draws), targets)
+    task, (draws, fields) = mixture.task, mixture.summarise(moments)
+    flags = {"flagged": fields["novelty"] > LEVEL} if "novelty" in fields else {}
+    if flags and task.groups(moments.mean.shape[2]) > 1:
+        flags["labels"] = fields["labels"]
+    yield OURS, _record(task, draws, mixture.weights, fields, targets) | flags
     noise = moments.variance
     if mixture.plain_noise is not None and not noise.shape[-1]:
         noise = mixture.plain_noise.level.expand_as(moments.mean)

@@ -80,14 +80,16 @@ class Report:
             "shifted": {name: _quality(task, records) for name, records in shifted.items()},
             "ood": {name: _detection(test, records) for name, records in ood.items()},
             "diversity": metrics.diversity(torch.stack(right)) if TASKS[task].discrete and len(right) > 1 else {},
+            "flagged": _flagged(test[OURS]),
         }
 
     def to_dict(self) -> dict[str, Any]:
         """Return every figure as plain Python values.
 
         The keys are `["test"][method][metric]`, `["shifted"][name][method][metric]`,
-        `["ood"][name][method][score][metric]`, `["diversity"][measure]` and `["task"]`. The methods are "pe_wrap",
-        "plain ensemble", "member 0" and so on, and their mean, "single members".
+        `["ood"][name][method][score][metric]`, `["diversity"][measure]`, `["flagged"][group]` and `["task"]`. A group
+        is "all" or a predicted class, and has its "rows" and the "share" of them with `novelty > 0.95`. The methods
+        are "pe_wrap", "plain ensemble", "member 0" and so on, and their mean, "single members".
         """
         return copy.deepcopy(self._results)
 
@@ -118,6 +120,8 @@ class Report:
             yield _table(title, {method: found[method] for method in shown})
         for name, found in results["ood"].items():
             yield _table(f"ood: {name}", {f"{m}, {score}": row for m in shown for score, row in found[m].items()})
+        if flagged := results.get("flagged"):
+            yield _flagged_table(flagged)
         if results["diversity"]:
             yield _table("diversity", {"members": results["diversity"]})
 
@@ -128,6 +132,25 @@ def _table(title: str, rows: Mapping[str, Mapping[str, float]]) -> list[list[str
 
     header = [title, *(TITLES[metric] for metric in next(iter(rows.values())))]
     return [header, *([name, *map(cell, row.values())] for name, row in rows.items())]
+
+
+def _flagged(record: Mapping[str, torch.Tensor]) -> dict[Any, dict[str, float]]:
+    if "flagged" not in record:
+        return {}
+    flags, groups = record["flagged"].double(), {}
+    if "labels" in record:
+        sizes, totals = record["labels"].bincount().tolist(), record["labels"].bincount(flags).tolist()
+        groups = {label: {"rows": size, "share": totals[label] / size} for label, size in enumerate(sizes) if size}
+    return {"all": {"rows": len(flags), "share": float(flags.mean())}, **groups}
+
+
+def _flagged_table(groups: Mapping[Any, Mapping[str, float]]) -> list[list[str]]:
+    """Show all classes, or the ten whose rates stand furthest above the common one, given their rows."""
+    common, classes = groups["all"]["share"], [label for label in groups if label != "all"]
+    shown = sorted(classes, key=lambda label: (common - groups[label]["share"]) * groups[label]["rows"] ** 0.5)[:10]
+    title = "test rows flagged" + f", {len(shown)} highest of {len(classes)} classes" * (len(shown) < len(classes))
+    rows = {"all": groups["all"]} | {f"predicted {label}": groups[label] for label in sorted(shown)}
+    return [[title, "rows", "novelty > 0.95"], *([n, str(g["rows"]), f"{g['share']:.4f}"] for n, g in rows.items())]
 
 
 def _quality(task: str, records: Records) -> dict[str, Any]:

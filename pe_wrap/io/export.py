@@ -1,6 +1,7 @@
 """Models, posteriors, mixture and calibration as one graph, in a .pt2 or an ONNX file."""
 
 import importlib.util
+import io
 import logging
 import os
 import warnings
@@ -64,15 +65,17 @@ class _Graph(nn.Module):
         self._members = members if only is None else members[only : only + 1]
         self._mixture = runner.mixture(state) if only is None else None
         self.models = nn.ModuleList(source.model for source, _, _ in self._members)
-        self.training = False
+        self.training, self._tapped = False, state.calibration is not None
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         call = _as_batch(Call(args, kwargs))
-        features = [source.features(call, member.head, rowwise) for source, member, rowwise in self._members]
+        features = [
+            source.features(call, member.head, rowwise, self._tapped) for source, member, rowwise in self._members
+        ]
         if self._mixture is None:
             return {"mean": features[0].mean, "features": features[0].source}
-        fields = self._mixture.fields(features, whole=True)
-        return {name: features[0].layout.restore(value) for name, value in fields.items() if not name.startswith("_")}
+        fields = self._mixture.prediction(features, whole=True)
+        return {name: value for name, value in fields.items() if not name.startswith("_")}
 
 
 def _example_call(runner: Runner, state: State, example: Any) -> Call:
@@ -89,7 +92,7 @@ def _as_batch(call: Call) -> Call:
     return Call((call.kwargs,), {}) if call.kwargs else call
 
 
-def _converted(graph: _Graph, call: Call, suffix: str) -> Callable[[Path], None]:
+def _converted(graph: _Graph, call: Call, suffix: str) -> Callable[[Path], object]:
     """Trace the graph, and return a function that writes it."""
     try:
         program = _trace(graph, call, free=True)
@@ -97,7 +100,9 @@ def _converted(graph: _Graph, call: Call, suffix: str) -> Callable[[Path], None]
         program = _trace(graph, call, free=False)
     program.example_inputs = None  # The user's rows do not belong in the file.
     if suffix == ".pt2":
-        return lambda path: torch.export.save(program, path)
+        # Its writer aborts the process if the disk is full.
+        torch.export.save(program, buffer := io.BytesIO())
+        return lambda path: path.write_bytes(buffer.getbuffer())
     _check_size([*program.state_dict.values(), *program.constants.values()])
     inputs = list(call.kwargs) or (
         ["input"] if len(tensors(call)) == 1 else [f"input_{i}" for i in range(len(tensors(call)))]
@@ -154,7 +159,7 @@ def _check(runner: Runner, state: State, call: Call, path: Path) -> None:
         wanted = getattr(expected, name).cpu()
         if name == "labels":  # A tie may fall either way, and the probabilities are compared.
             continue
-        scale = 1.0 if name == "novelty" else max(float(wanted.abs().max()), state.fitted.task.discrete)
+        scale = 1.0 if name.endswith("novelty") else max(float(wanted.abs().max()), state.fitted.task.discrete)
         if value.shape != wanted.shape or not (value.cpu() - wanted).abs().max() <= max(1e-3, 16 * coarsest) * scale:
             raise ValueError(
                 f"The exported graph's {name} differs from predict's on the example, so no file was written. Check "

@@ -17,19 +17,27 @@ def migrated(tensors: dict[str, Tensor], description: dict[str, Any]) -> Stored:
 
 
 def _from_1(tensors: dict[str, Tensor], old: dict[str, Any]) -> Stored:
-    """Version 1 had one source a member, a bare noise level, and novelty from two signals."""
+    """Version 1 had one source a member, no taps, a bare noise level, one scaling without a bias, and two signals."""
     tensors = {
         f"{name}.level" if name.endswith("noise") else name.replace(".clusters.", ".signals.distance."): tensor
         for name, tensor in tensors.items()
     }
-    members = [{"source": index} | member for index, member in enumerate(old["members"])]
+    members = [{"source": index, "novelty_layers": None} | member for index, member in enumerate(old["members"])]
     for index, member in enumerate(members if old["task"] else ()):
         member |= {"width": len(tensors[f"members.{index}.signals.distance.whitening"]), "signals": ["distance"]}
+        member |= {"layers": [], "taps": [], "padding": None}
+    noise = {"power": 0.0, "tails": 0} if old["task"] == "regression" else None
+    fit = {name: old[name] for name in ("task", "double", "inputs")} | {"cross_fitted": False, "noise": noise}
+    if calibration := old["calibration"]:
+        scaling = {name: calibration[name] for name in ("spread", "temperature")}
+        calibration |= {"scaling": scaling, "wide": scaling, "noise": noise, "plain_noise": noise, "labelled": True}
+        calibration |= {"class_bias": False, "learnt_weights": {}, "length_slope": None}
+        calibration["signals"] = {"epistemic": 1.0, "distance": 2.0}
     return tensors, {
         "options": old["options"],
         "members": members,
-        "fit": old["task"] and {name: old[name] for name in ("task", "double", "inputs")},
-        "calibration": old["calibration"] and old["calibration"] | {"signals": {"epistemic": 1.0, "distance": 2.0}},
+        "fit": old["task"] and fit,
+        "calibration": calibration,
     }
 
 

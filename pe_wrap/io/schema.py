@@ -5,7 +5,8 @@ Every stored name is spelt out here, so that renaming a field elsewhere cannot c
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,12 +14,15 @@ from torch import Tensor
 
 from ..capture.fingerprint import Fingerprint
 from ..capture.head import Head
+from ..capture.padding import Padding
 from ..capture.survey import Layer
+from ..capture.taps import Tap
 from ..data.conversion import Feeding
-from ..novelty import SIGNALS, Novelty, Ranked
+from ..novelty import SIGNALS
+from ..novelty.ranks import Examples, Novelty, Ranked
 from ..posterior import STRUCTURES
 from ..predictive.gaussians import Component
-from ..predictive.mixture import Calibration
+from ..predictive.mixture import Calibration, Recipe
 from ..predictive.scaling import Scaling
 from ..state import arguments
 from ..state.records import Fit, Fitted, MemberOptions, MemberState, State
@@ -29,14 +33,21 @@ Tensors = dict[str, Tensor]
 
 _OPTIONS = ("task", "variance", "structure", "backend", "draws_per_member", "seed", "batch_size")
 _HEAD = ("path", "ndim", "axis", "outputs", "units", "scale", "link", "plain", "shifted")
-# A letter is an axis: C outputs, D features, P = CD weights, G clusters, and ? of any length.
+# A letter is an axis: C outputs, D features, P = CD weights, G clusters, F features of all layers,
+# E those of the earliest, and ? of any length.
 _CURVATURES = {
     "kron": {"output_values": "C", "output_vectors": "CC", "input_values": "D", "input_vectors": "DD"},
     "full": {"values": "P", "vectors": "PP"},
     "diag": {"values": "CD"},
 }
-_SIGNALS = {"distance": {"whitening": "DD", "centres": "GD", "cap": ""}}
-_NOISE = {"level": "C"}
+_SIGNALS = {
+    "layers": {"whitening": "FF", "centres": "GF", "shares": "G"},
+    "pattern": {"whitening": "FF", "centres": "GF", "shares": "G"},
+    "early": {"whitening": "EE", "centres": "GE", "shares": "G"},
+    "distance": {"whitening": "DD", "centres": "GD", "cap": ""},
+}
+_TAP = ("weight", "width", "batch_axis", "local", "varying")
+_PADDING = ("input", "value", "of_outputs")
 
 
 def encode(state: State) -> tuple[Tensors, str]:
@@ -81,7 +92,12 @@ def read_description(text: str, origin: str) -> dict[str, Any]:
 def _encode_member(tensors: Tensors, prefix: str, member: MemberState) -> dict[str, Any]:
     options, fitted = member.options, member.learnt
     tensors |= {f"{prefix}.prior_mean.{k}": part for k, part in enumerate(options.prior_mean)}
-    described = {"source": member.source, "named_head": options.head, "tuned": options.prior_precision is None}
+    described: dict[str, Any] = {
+        "source": member.source,
+        "named_head": options.head,
+        "tuned": options.prior_precision is None,
+    }
+    described["novelty_layers"] = options.novelty_layers
     prior = options.prior_precision if fitted is None else fitted.component.prior_precision
     tensors[f"{prefix}.prior_precision"] = torch.tensor(math.nan if prior is None else prior, dtype=torch.float64)
     if fitted is None:
@@ -90,41 +106,62 @@ def _encode_member(tensors: Tensors, prefix: str, member: MemberState) -> dict[s
     _put(tensors, f"{prefix}.curvature", component.curvature, _CURVATURES[component.curvature.name])
     for name, signal in component.signals.items():
         _put(tensors, f"{prefix}.signals.{name}", signal, _SIGNALS[name])
-    tensors[f"{prefix}.points"] = component.points
+    _put(tensors, prefix, component, ("points", "roughness"))
     return described | {
         "digest": fitted.fingerprint.digest,
         "rows": fitted.rows,
         "loss": fitted.loss,
         "width": component.width,
         "signals": list(component.signals),
+        "layers": component.layers,
+        "taps": [{name: getattr(tap, name) for name in _TAP} for tap in head.taps],
+        "padding": head.padding and {name: getattr(head.padding, name) for name in _PADDING},
         "head": {name: getattr(head, name) for name in _HEAD}
         | {"layer": [head.layer.weight, head.layer.bias], "feeding": [head.feeding.cast, head.feeding.clone]},
     }
 
 
 def _encode_fit(tensors: Tensors, fit: Fit) -> dict[str, Any]:
-    _put(tensors, "noise", fit.noise, _NOISE)
-    return {"task": fit.task.name, "double": fit.dtype == torch.float64, "inputs": fit.inputs}
-
-
-def _encode_calibration(tensors: Tensors, calibration: Calibration) -> dict[str, Any]:
-    _put(tensors, "calibration.noise", calibration.noise, _NOISE)
-    _put(tensors, "calibration.plain_noise", calibration.plain_noise, _NOISE)
-    novelty, scaling = calibration.novelty, calibration.scaling
-    assert novelty is not None
-    tensors |= {f"calibration.novelty.{signal.name}": signal.surprise for signal in novelty.signals}
-    tensors["calibration.novelty.rank"] = novelty.rank
     return {
-        "prior_factor": calibration.prior_factor,
-        "spread": scaling.spread,
-        "temperature": scaling.temperature,
-        "nll_slack": calibration.nll_slack,
-        "signals": {signal.name: signal.weight for signal in novelty.signals},
+        "task": fit.task.name,
+        "double": fit.dtype == torch.float64,
+        "inputs": fit.inputs,
+        "cross_fitted": fit.cross_fitted,
+        "noise": _encode_noise(tensors, "noise", fit.noise),
     }
 
 
-def _put(tensors: Tensors, prefix: str, record: Any, axes: Mapping[str, str]) -> None:
-    tensors |= {} if record is None else {f"{prefix}.{name}": getattr(record, name) for name in axes}
+def _encode_noise(tensors: Tensors, prefix: str, noise: Noise | None) -> dict[str, Any] | None:
+    _put(tensors, prefix, noise, ("level", "positions"))
+    return {"power": noise.power, "tails": noise.tails} if noise else None
+
+
+def _encode_calibration(tensors: Tensors, calibration: Calibration) -> dict[str, Any]:
+    novelty, recipe, described = calibration.novelty, calibration.recipe, dict[str, Any]()
+    assert novelty is not None
+    for name, noise in (("noise", calibration.noise), ("plain_noise", calibration.plain_noise)):
+        described[name] = _encode_noise(tensors, f"calibration.{name}", noise)
+    for name, scaling in (("scaling", calibration.scaling), ("wide", calibration.wide)):
+        _put(tensors, f"calibration.{name}", scaling, ("shift",))
+        described[name] = {"spread": scaling.spread, "temperature": scaling.temperature}
+    tensors |= {f"calibration.novelty.{signal.name}": signal.surprise for signal in novelty.signals}
+    _put(tensors, "calibration.novelty", novelty, ("rank", "classes"))
+    _put(tensors, "calibration.novelty.examples", novelty.examples, ("rank",))
+    return described | {
+        "prior_factor": calibration.prior_factor,
+        "labelled": calibration.labelled,
+        "nll_slack": recipe.nll_slack,
+        "class_bias": recipe.class_bias,
+        "learnt_weights": dict(recipe.signal_weights),
+        "signals": {signal.name: signal.weight for signal in novelty.signals},
+        "length_slope": novelty.examples and novelty.examples.slope,
+    }
+
+
+def _put(tensors: Tensors, prefix: str, record: Any, names: Iterable[str]) -> None:
+    """Store those of a record's tensors that it has."""
+    found = {} if record is None else {f"{prefix}.{name}": getattr(record, name) for name in names}
+    tensors |= {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
 class _Reader:
@@ -139,6 +176,9 @@ class _Reader:
         if not fits or tensor.dtype != torch.float64:
             raise ValueError(f"{name} should be float64 of shape {shape}, not {tensor.dtype} of {list(tensor.shape)}")
         return tensor.detach().to("cpu", copy=True)
+
+    def optional(self, name: str, axes: str) -> Tensor | None:
+        return self(name, axes) if name in self.stored else None
 
     def record(self, prefix: str, axes: Mapping[str, str]) -> Tensors:
         return {name: self(f"{prefix}.{name}", own) for name, own in axes.items()}
@@ -155,42 +195,63 @@ def _decode(tensors: Tensors, description: dict[str, Any]) -> State:
         task, outputs = TASKS[fit["task"]], saved[0]["head"]["outputs"]
         read.sizes |= {"C": outputs, "G": task.groups(outputs), "J": outputs if task.coupled else 1}
         dtype = torch.float64 if fit["double"] else torch.float32
-        fit = Fit(task, None if task.discrete else _decode_noise(read, "noise"), dtype, fit["inputs"])
+        fit = Fit(task, _decode_noise(read, "noise", fit["noise"]), dtype, fit["inputs"], fit["cross_fitted"])
     members = []
     for index, (own, weight) in enumerate(zip(saved, weights.tolist(), strict=True)):
         prefix = f"members.{index}"
         prior = float(read(f"{prefix}.prior_precision", ""))
         anchor = [read(n, "?" * tensors[n].ndim) for n in sorted(tensors) if n.startswith(f"{prefix}.prior_mean.")]
-        given = MemberOptions(own["named_head"], None if own["tuned"] else prior, tuple(anchor))
+        layers = own["novelty_layers"]
+        given = MemberOptions(
+            own["named_head"], None if own["tuned"] else prior, tuple(anchor), None if layers is None else tuple(layers)
+        )
         fitted = fit and _decode_fitted(read, prefix, own, options.structure, prior)
         members.append(MemberState(own["source"], weight, given, fitted))
-    return State(options, tuple(members), fit, calibration and _decode_calibration(read, calibration, fit))
+    return State(options, tuple(members), fit, calibration and _decode_calibration(read, calibration))
 
 
 def _decode_fitted(read: _Reader, prefix: str, saved: dict[str, Any], structure: str, prior: float) -> Fitted:
     plain = {name: saved["head"][name] for name in _HEAD}
     plain = {name: tuple(value) if isinstance(value, list) else value for name, value in plain.items()}
     head = Head(Layer(*saved["head"]["layer"]), feeding=Feeding(*saved["head"]["feeding"]), **plain)
+    padding = saved["padding"] and Padding(*(saved["padding"][name] for name in _PADDING))
+    head = replace(head, taps=tuple(Tap(*(tap[name] for name in _TAP)) for tap in saved["taps"]), padding=padding)
+    layers = tuple(saved["layers"])
+    if layers[:-1] != tuple(tap.size for tap in head.taps):
+        raise ValueError("the layers' widths are not those of the taps")
     if head.outputs != read.sizes["C"]:
         raise ValueError("the members' numbers of outputs differ")
-    read.sizes |= {"D": saved["width"], "P": head.outputs * saved["width"]}
+    read.sizes |= {"D": saved["width"], "P": head.outputs * saved["width"], "F": sum(layers), "E": sum(layers[:1])}
     curvature = STRUCTURES[structure](**read.record(f"{prefix}.curvature", _CURVATURES[structure]))
     signals = {n: SIGNALS[n](**read.record(f"{prefix}.signals.{n}", _SIGNALS[n])) for n in saved["signals"]}
     points = read(f"{prefix}.points", "JS")
     read.sizes["S"] = points.shape[1]
-    component = Component(curvature, prior, saved["tuned"], head.scale_vector(), saved["width"], points, signals)
+    read.sizes["R"] = saved["width"] + 1
+    learnt = (points, signals, layers, read.optional(f"{prefix}.roughness", "RC"))
+    component = Component(curvature, prior, saved["tuned"], head.scale_vector(), saved["width"], *learnt)
     return Fitted(head, Fingerprint(saved["digest"], saved.get("kinds")), component, saved["rows"], saved["loss"])
 
 
-def _decode_noise(read: _Reader, prefix: str) -> Noise:
-    return Noise(**read.record(prefix, _NOISE))
-
-
-def _decode_calibration(read: _Reader, saved: dict[str, Any], fit: Fit) -> Calibration:
-    noise, plain = (fit.noise and _decode_noise(read, f"calibration.{name}") for name in ("noise", "plain_noise"))
-    signals = (
-        Ranked(name, weight, read(f"calibration.novelty.{name}", "2?")) for name, weight in saved["signals"].items()
+def _decode_noise(read: _Reader, prefix: str, saved: dict[str, Any] | None) -> Noise | None:
+    if saved is None:
+        return None
+    return Noise(
+        read(f"{prefix}.level", "C"), saved["power"], saved["tails"], read.optional(f"{prefix}.positions", "?C")
     )
-    novelty = Novelty(tuple(signals), read("calibration.novelty.rank", "2?"))
-    scaling = Scaling(saved["spread"], saved["temperature"])
-    return Calibration(noise, plain, saved["prior_factor"], scaling, novelty, saved["nll_slack"])
+
+
+def _decode_calibration(read: _Reader, saved: dict[str, Any]) -> Calibration:
+    noise, plain = (_decode_noise(read, f"calibration.{name}", saved[name]) for name in ("noise", "plain_noise"))
+    scaling, wide = (
+        Scaling(saved[name]["spread"], saved[name]["temperature"], read.optional(f"calibration.{name}.shift", "C"))
+        for name in ("scaling", "wide")
+    )
+    prefix, slope = "calibration.novelty", saved["length_slope"]
+    novelty = Novelty(
+        tuple(Ranked(name, weight, read(f"{prefix}.{name}", "2?")) for name, weight in saved["signals"].items()),
+        read(f"{prefix}.rank", "2?"),
+        read.optional(f"{prefix}.classes", "G2"),
+        None if slope is None else Examples(slope, read(f"{prefix}.examples.rank", "2?")),
+    )
+    recipe = Recipe(saved["nll_slack"], saved["class_bias"], saved["learnt_weights"])
+    return Calibration(noise, plain, saved["prior_factor"], scaling, wide, novelty, recipe, saved["labelled"])

@@ -3,23 +3,28 @@
 Unlike a search among all held-out rows, they are continuous, so rounding cannot make a rank jump.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from ..base.stacking import stack
 
-class Curve:
-    """Flat before its first knot and extended straight beyond its last, as a sum of ramps, which exports to ONNX."""
 
-    def __init__(self, curve: Tensor, like: Tensor) -> None:
-        knots, values = curve
-        ends = torch.cat([knots.diff()[:-1], knots.new_tensor([torch.finfo(like.dtype).max])])
-        parts = (knots[:-1], torch.zeros_like(ends), ends, values.diff() / knots.diff(), values[:1])
-        self._starts, self._zeros, self._ends, self._slopes, self._first = (
-            part.to(like.dtype).to(like.device) for part in parts
-        )
+class Curves:
+    """Each is flat before its first knot and straight beyond its last: a sum of ramps, which exports to ONNX."""
+
+    def __init__(self, curves: Sequence[Tensor], like: Tensor) -> None:
+        endless = torch.tensor([torch.finfo(like.dtype).max], dtype=torch.float64)
+        self._starts = stack([knots[:-1] for knots, _ in curves], like)
+        self._zeros = torch.zeros_like(self._starts)
+        self._ends = stack([torch.cat([knots.diff()[:-1], endless]) for knots, _ in curves], like)
+        self._slopes = stack([values.diff() / knots.diff() for knots, values in curves], like)
+        self._first = stack([values[0] for _, values in curves], like)
 
     def __call__(self, values: Tensor) -> Tensor:
-        ramps = (values[:, None] - self._starts).clamp(self._zeros, self._ends)
+        """Map (B, curves) to the same shape."""
+        ramps = (values[..., None] - self._starts).clamp(self._zeros, self._ends)
         return (ramps * self._slopes).sum(-1) + self._first
 
 

@@ -8,16 +8,17 @@ from torch import Tensor
 from ..base.features import HeadFeatures
 from ..base.precision import with_float64, without_autocast
 from ..base.rows import chunks, take
-from ..base.sums import zero_sums
+from ..base.sums import Sums, zero_sums
 from ..capture.head import Head, named_tensor
 from ..capture.source import Source
-from ..novelty import SIGNALS
 from ..posterior import STRUCTURES, laplace_torch
 from ..posterior.prior import evidence_optimum
 from ..predictive.gaussians import Component
 from ..state.records import Fitted, MemberOptions, Options
-from ..tasks import Noise, Targets, Task
+from ..tasks import Noise, Task
+from ..tasks.roughness import add_roughness, roughness
 from .batch import FiniteCheck
+from .signal_sums import SignalSums
 
 MAX_BYTES = 16 * 2**30
 """The most memory that fitting may need."""
@@ -71,7 +72,10 @@ def prior_mean(source: Source, head: Head, options: MemberOptions) -> Tensor:
 class Accumulator:
     """Sums one member's curvature and signals in float64, in memory that does not grow with the rows."""
 
-    def __init__(self, source: Source, head: Head, task: Task, shared: Options, own: MemberOptions) -> None:
+    def __init__(
+        self, source: Source, head: Head, task: Task, shared: Options, own: MemberOptions, rough: bool
+    ) -> None:
+        """If `rough`, it also learns where the member's errors are large."""
         self._source, self._head, self._task, self._shared, self._own = source, head, task, shared, own
         theta = head.theta(source.model)
         self._distance = float((theta - prior_mean(source, head, own)).square().sum())
@@ -89,8 +93,8 @@ class Accumulator:
             "inputs": (width, width),
             "losses": (outputs,),
         }
-        for signal in SIGNALS.values():
-            shapes |= signal.sum_shapes(task.groups(outputs), width)
+        shapes |= {"roughness": (width + 1, outputs + 1)} if rough else {}
+        self.signals = SignalSums(source, head, task, self.device)
         self.sums, self._autodiff = zero_sums(shapes, self.device), None
         if shared.backend != "closed_form":
             like = self.sums["losses"]
@@ -104,23 +108,32 @@ class Accumulator:
         )
         self._waiting = 0
 
-    def add(self, features: HeadFeatures, targets: Targets | None, check: FiniteCheck, where: str) -> None:
-        """Add a batch."""
-        kept = None if targets is None else targets.kept
+    def add(
+        self, features: HeadFeatures, targets: Tensor | None, kept: Tensor | None, check: FiniteCheck, where: str
+    ) -> None:
+        """Add the `kept` rows of a batch, or all of them, to the posterior's sums."""
         for rows in chunks(len(features.mean) if kept is None else kept, self._capacity):
             inputs = features.inputs(rows)
             if self._waiting + len(inputs) > self._capacity:
-                self.flush()
+                self._flush()
             inputs, mean = self._store(self._phi, inputs), self._store(self._mean, take(features.mean, rows))
             variance = None if features.variance is None else self._store(self._variance, take(features.variance, rows))
             self._waiting += len(mean)
             check.add(self._source, where, inputs, mean, None if variance is None else variance.log())
             if targets is not None:
-                values = take(targets.values, rows).to(self.device, torch.float64, non_blocking=mean.is_cuda)
+                values = take(targets, rows).to(self.device, torch.float64, non_blocking=mean.is_cuda)
                 self.sums["losses"] += self._task.losses(mean, variance, values).sum(0)
+                if "roughness" in self.sums:
+                    phi = self._phi[self._waiting - len(mean) : self._waiting]
+                    add_roughness(self.sums["roughness"], phi, mean - values)
 
-    def flush(self) -> None:
-        """Add the rows that are waiting to the sums."""
+    def flushed(self) -> list[Sums]:
+        """Add the rows that are waiting, and return all sums."""
+        self._flush()
+        self.signals.flush()
+        return [self.sums, *self.signals.sums.values()]
+
+    def _flush(self) -> None:
         if not self._waiting:
             return
         phi, mean, variance = (buffer[: self._waiting] for buffer in (self._phi, self._mean, self._variance))
@@ -132,8 +145,6 @@ class Accumulator:
             else:
                 self._autodiff.add(self.sums["curvature"], phi, mean)
             self.sums["inputs"].addmm_(phi.T, phi)
-            for signal in SIGNALS.values():
-                signal.add(self.sums, phi, self._task.memberships(mean))
 
     def finish(self, rows: int, noise: Noise | None, seed: int, digest: str) -> Fitted:
         """Hand the sums, which this uses up, to laplace-torch. Read its factors, and choose the prior from them."""
@@ -154,7 +165,9 @@ class Accumulator:
             scale=head.scale_vector(),
             width=theta.shape[1],
             points=self._task.points(head.outputs, self._draws, seed),
-            signals={name: signal.from_sums(sums, rows) for name, signal in SIGNALS.items()},
+            signals=self.signals.finish(),
+            layers=self.signals.widths,
+            roughness=roughness(sums["roughness"], sums["inputs"]) if "roughness" in sums else None,
         )
         return Fitted(head, self._source.sentinel.take(head.tensors(model), digest), component, rows, loss)
 

@@ -1,5 +1,8 @@
 """A batch of a pass, and the checks of its targets and of the members' outputs on it."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,12 +17,57 @@ from ..data.calls import TARGET_KEYS, Call, target_tensor
 from ..tasks import Targets, Task
 
 
+class Seen(NamedTuple):
+    """What the members showed of a batch, and which of its rows count."""
+
+    features: Sequence[HeadFeatures]
+    targets: Tensor | None
+    """(rows, C)."""
+    counted: Tensor
+    """(examples, positions) of booleans, on the CPU."""
+    where: str
+
+    @property
+    def rows(self) -> Tensor:
+        """The indices of the rows that count."""
+        return self.counted.flatten().nonzero()[:, 0]
+
+    @property
+    def examples(self) -> Tensor:
+        """The indices of the examples that have such a row."""
+        return self.counted.any(1).nonzero()[:, 0]
+
+    def with_unlabelled_tokens(self) -> Seen:
+        """Also count the examples' other real tokens, such as later word pieces, where a mask says which they are."""
+        first = self.features[0]
+        if first.real is None or not first.masked:
+            return self
+        return self._replace(counted=first.real.cpu().view(self.counted.shape) & self.counted.any(1, keepdim=True))
+
+
 class Batch(NamedTuple):
     """A batch that has rows, with what to call it in a message."""
 
     call: Call
     targets: Any
     where: str
+
+    def seen(self, task: Task, features: Sequence[HeadFeatures], labelled: bool, guessed: bool = False) -> Seen:
+        """Read the targets if `labelled`. Otherwise there may be none, or foreign ones, which still mark padding."""
+        first, values = features[0], None
+        ignored = torch.zeros(len(first.mean), dtype=torch.bool)
+        if labelled:
+            values, ignored = self.read_targets(task, first, guessed)
+        elif self.targets is not None:
+            try:
+                ignored = self.read_targets(task, first).ignored
+            except (ValueError, TypeError):
+                if task.discrete and isinstance(self.targets, Tensor) and self.targets.numel() == len(ignored):
+                    ignored = self.targets.cpu().flatten().long() == IGNORED
+        if first.real is not None and (first.masked or not labelled):
+            ignored = ignored | ~first.real.cpu()
+        positions = first.layout.positions
+        return Seen(features, values, ~ignored.view(positions[0], math.prod(positions[1:])), self.where)
 
     def read_targets(self, task: Task, features: HeadFeatures, guessed: bool = False) -> Targets:
         """Check the targets against the outputs."""
@@ -47,17 +95,6 @@ class Batch(NamedTuple):
             torch.equal(t[counted].long(), labels[counted].long()) for t in ids
         )
 
-    def kept_positions(self, task: Task, features: HeadFeatures) -> Tensor:
-        """Return the indices of the rows not marked as ignored, where targets are optional and may be foreign."""
-        rows = torch.arange(len(features.mean))
-        try:
-            return self.read_targets(task, features).indices()
-        except (ValueError, TypeError):
-            # Labels of other classes, or none at all. Padding is still marked as it is anywhere.
-            labels = self.targets
-            marked = task.discrete and isinstance(labels, Tensor) and labels.numel() == len(rows)
-            return rows[labels.cpu().flatten().long() != IGNORED] if marked else rows
-
 
 def check_agreement(sources: Sequence[Source], features: Sequence[HeadFeatures]) -> None:
     """Refuse members whose outputs cannot be averaged."""
@@ -84,11 +121,10 @@ class FiniteCheck:
         if sums[0].is_cpu or len(self._pending) >= 1024:
             self.flush()
 
-    def add_outputs(
-        self, sources: Sequence[Source], features: Sequence[HeadFeatures], rows: Tensor, where: str
-    ) -> None:
-        """Check some rows of each member's outputs, which NaN or infinity in its features would reach."""
-        for source, found in zip(sources, features, strict=True):
+    def add_outputs(self, sources: Sequence[Source], seen: Seen) -> None:
+        """Check the rows that count of each member's outputs, which NaN or infinity in its features would reach."""
+        rows, where = seen.rows, seen.where
+        for source, found in zip(sources, seen.features, strict=True):
             values = (found.mean, *([] if found.variance is None else [found.variance.log()]))
             self.add(source, where, *(take(v, rows).float() for v in values))
 

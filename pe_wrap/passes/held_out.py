@@ -1,135 +1,142 @@
-"""The one pass over held-out data, which keeps the moments of a capped, uniform sample of its rows."""
+"""The one pass over held-out data, and the calibration that follows it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from ..base.checks import warn
-from ..base.features import HeadFeatures
 from ..base.precision import without_autocast
-from ..base.rows import chunks
+from ..data.calls import UNPACK_REMEDY
 from ..data.overlap import RowSketch
 from ..predictive import calibration
-from ..predictive.gaussians import Gaussians, Moments
+from ..predictive.calibration import Sample
+from ..predictive.gaussians import Gaussians
+from ..predictive.mixture import Recipe
+from ..predictive.scaling import Scaling
 from ..state.records import State
-from ..tasks import Targets
-from .batch import FiniteCheck
-from .ranks import Ranks
+from .batch import Batch, FiniteCheck, Seen
+from .cross_fitting import FOLDS, cross_fit
+from .reservoir import Reservoir
 from .runner import Runner, computing
 
 MIN_ROWS = 20
-MAX_ROWS = 20_000
-_FEWEST_KEPT = 2_000
-_ENTRIES = 2**24
+MIN_FOREIGN = 10
 
 
 class HeldOut(NamedTuple):
-    """Rows in random order."""
+    """Samples of held-out rows. The first is as `state` sees it, and any others as its sibling folds do."""
 
-    gaussians: Gaussians
-    moments: Moments
-    targets: Tensor
+    state: State
+    samples: list[Sample]
 
 
-def calibrate(runner: Runner, state: State, data: Any, nll_slack: float | None = None) -> State:
-    """Calibrate on `data`, unless it is None."""
+def calibrate(
+    runner: Runner, state: State, data: Any, recipe: Recipe, foreign: Any = None, labelled: bool | None = None
+) -> State:
+    """Calibrate on `data`, unless it is None. It must have targets if `labelled`."""
     if data is None:
         return state
-    return calibrate_on(runner, state, read_held_out(runner, state, data, "val_data", calibrating=True), nll_slack)
+    state, samples = read_held_out(runner, state, data, "val_data", calibrating=True, labelled=labelled)
+    if foreign is not None:
+        with computing():
+            batches = runner.batches(state, foreign, "foreign")
+            found = _read(runner, state, samples[0].gaussians, batches, "foreign", labelled=False)
+        (foreign,) = _enough([found], "foreign", MIN_FOREIGN, "")
+    return calibrate_on(runner, state, samples, recipe, foreign)
 
 
-def calibrate_on(runner: Runner, state: State, sample: HeldOut, nll_slack: float | None) -> State:
+def calibrate_on(
+    runner: Runner, state: State, samples: list[Sample], recipe: Recipe, foreign: Sample | None = None
+) -> State:
     """Calibrate on the result of `read_held_out`."""
+    before = state.applied
+    if state.fitted.cross_fitted and not before.labelled:
+        # A posterior from a few rows is far wider than the model's own, and without targets nothing can narrow it.
+        before = replace(before, scaling=Scaling(spread=0.0))
     with runner.ranks.together(), computing(), without_autocast(runner.device):
-        slack = calibration.NLL_SLACK if nll_slack is None else nll_slack
-        return replace(state, calibration=calibration.calibrate(*sample, state.weights, slack))
+        return replace(state, calibration=calibration.calibrate(samples, foreign, state.weights, recipe, before))
 
 
-def read_held_out(runner: Runner, state: State, data: Any, name: str, calibrating: bool) -> HeldOut:
-    """Read `data` once, for the posteriors that a calibration uses or else for those as fitted."""
-    task, sketch, check = state.fitted.task, RowSketch(), FiniteCheck()
+def read_held_out(
+    runner: Runner, state: State, data: Any, name: str, calibrating: bool, labelled: bool | None
+) -> HeldOut:
+    """Read `data` once, for the posteriors that a calibration uses or else for those as fitted.
+
+    If `labelled` is None, the first batch says whether there are targets.
+    """
+    with computing():
+        with runner.ranks.together():
+            batches = runner.batches(state, data, name)
+            first = next(batches, None)
+        labelled = labelled or any(runner.ranks.gather(first is not None and first.targets is not None))
+        batches = chain([first] if first else [], batches)
+        batches = batches if labelled else _without_targets(runner, batches)
+        # Fitting again without targets would move predictions that targets have calibrated.
+        if state.fit is None or (state.fit.cross_fitted and (labelled or not state.applied.labelled)):
+            folds = [
+                (fitted, _sample(runner, fitted, runner.gaussians(fitted, fitted.fitted.task.prior_factor), seen))
+                for fitted, seen in cross_fit(runner, state, batches, name, labelled)
+            ]
+            state, samples = folds[0][0], [sample for _, sample in folds]
+        else:
+            factor = state.fitted.task.prior_factor if calibrating and labelled else state.applied.prior_factor
+            samples = [_read(runner, state, runner.gaussians(state, factor), batches, name, labelled)]
+    return HeldOut(state, _enough(samples, name, MIN_ROWS if calibrating else 1, "labelled " * labelled))
+
+
+def _read(
+    runner: Runner, state: State, gaussians: Gaussians, batches: Iterator[Batch], name: str, labelled: bool
+) -> Sample | None:
+    reservoir, sketch, check = Reservoir(gaussians, state.options.seed + runner.ranks.rank), RowSketch(), FiniteCheck()
     with runner.ranks.together(), runner.reading(state):
-        gaussians = runner.gaussians(state, task.prior_factor if calibrating else 1.0)
-        reservoir = Reservoir(gaussians, state.options.seed + runner.ranks.rank)
-        for batch in runner.batches(state, data, name):
+        for batch in batches:
             sketch.add(batch.call)
-            features = runner.features(state, batch.call)
-            targets = batch.read_targets(task, features[0])
-            check.add_outputs(runner.of(state), features, targets.indices(), batch.where)
-            reservoir.add(features, targets)
+            seen = batch.seen(gaussians.task, runner.features(state, batch.call), labelled)
+            check.add_outputs(runner.of(state), seen)
+            reservoir.add(seen)
         check.flush()
         if sketch.repeats(state.fitted.seen):
             warn(
-                f"Most rows of {name} also occur in train_data. Models are too sure of the rows that they were "
-                "trained on, so the result will be over-confident. Hold rows out from training."
+                f"Most rows of {name} also occur in the earlier val_data, so too many new rows will be flagged. Pass "
+                "them with their targets, or pass other rows."
+                if state.fitted.cross_fitted
+                else f"Most rows of {name} also occur in train_data. Models are too sure of the rows that they were "
+                "trained on, so the result will be over-confident. Hold rows out from training. If the models never "
+                "saw these rows, pass them as val_data alone."
             )
-    sample = reservoir.merged(runner.ranks)
-    rows, needed = 0 if sample is None else len(sample.targets), MIN_ROWS if calibrating else 1
-    if sample is None or rows < needed:
+    return reservoir.merged(runner.ranks)
+
+
+def _sample(runner: Runner, state: State, gaussians: Gaussians, fold: list[Seen]) -> Sample | None:
+    reservoir = Reservoir(gaussians, state.options.seed + runner.ranks.rank, share=1 / FOLDS)
+    with runner.ranks.together():
+        for seen in fold:
+            reservoir.add(seen)
+    return reservoir.merged(runner.ranks)
+
+
+def _without_targets(runner: Runner, batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Pass batches on, after making sure that they are not labelled ones in a form that was not understood."""
+    signature = runner.sources[0].signature
+    for number, batch in enumerate(batches):
+        if batch.targets is not None:
+            raise ValueError(f"There are targets in {batch.where}, but none in batch 0. Give them for all or none.")
+        given = batch.call.args[0]
+        keys = list(given) if isinstance(given, Mapping) and not number and runner.unpack is None else []
+        if len(keys) > 1 and (unread := [key for key in keys if key not in signature.keywords]):
+            warn(
+                f"There are no targets in {batch.where}, so only novelty is calibrated. If one of {unread[:5]} holds "
+                f"them: {UNPACK_REMEDY}"
+            )
+        yield batch
+
+
+def _enough(samples: list[Sample | None], name: str, needed: int, kind: str) -> list[Sample]:
+    found = [sample for sample in samples if sample is not None]
+    if (rows := sum(sample.moments.mean.shape[1] for sample in found)) < needed:
         raise ValueError(
-            f"{name} has {rows} labelled rows, and at least {needed} are needed; several hundred are better. "
-            "If it is an iterator, it may have been used up."
+            f"{name} has {rows} {kind}rows, and at least {needed} are needed"
+            f"{'; several hundred are better' * (needed == MIN_ROWS)}. If it is an iterator, it may have been used up."
         )
-    return sample
-
-
-class _Part(NamedTuple):
-    keys: Tensor
-    moments: Moments
-    targets: Tensor
-
-
-class Reservoir:
-    """Gives each row a random key and keeps the rows with the smallest. Only those have their moments computed."""
-
-    def __init__(self, gaussians: Gaussians, seed: int) -> None:
-        self._gaussians = gaussians
-        self._generator = torch.Generator().manual_seed(seed)
-        self._parts: list[_Part] = []
-        self._size, self._threshold = 0, 1.0
-        members, outputs = len(gaussians.components), gaussians.outputs
-        self._capacity = min(MAX_ROWS, max(_FEWEST_KEPT, _ENTRIES // (members * (2 * outputs + gaussians.root_size))))
-
-    def add(self, features: Sequence[HeadFeatures], targets: Targets) -> None:
-        """Offer a batch's rows."""
-        rows = targets.indices()
-        keys = torch.rand(len(rows), generator=self._generator, dtype=torch.float64)
-        entering = (keys < self._threshold).nonzero()[:, 0]
-        if len(entering) > self._capacity:
-            entering = entering[keys[entering].topk(self._capacity, largest=False).indices]
-        like = self._gaussians.like
-        for some in chunks(entering, self._gaussians.chunk_rows):
-            with without_autocast(like.device):
-                moments = self._gaussians.moments(features, rows[some], with_signals=True)
-            values = targets.values[rows[some]].to(like.dtype).to(like.device, non_blocking=like.is_cuda)
-            self._parts.append(_Part(keys[some], moments, values))
-        self._size += len(entering)
-        if self._size > 1.25 * self._capacity or len(self._parts) > 1024:
-            self._parts = [_smallest(self._parts, self._capacity)]
-            self._size = len(self._parts[0].keys)
-            self._threshold = float(self._parts[0].keys[-1]) if self._size == self._capacity else 1.0
-
-    def merged(self, ranks: Ranks) -> HeldOut | None:
-        """Return the same sample on every rank, or None if no rank had a row."""
-        parts = [_smallest(self._parts, self._capacity)] if self._parts else []
-        if ranks.is_shared:
-            keys = torch.cat(ranks.gather(parts[0].keys if parts else torch.empty(0, dtype=torch.float64)))
-            last = keys.sort().values[: self._capacity][-1:]
-            mine = [_to(_smallest([part], int((part.keys <= last).sum())), torch.device("cpu")) for part in parts]
-            parts = [_to(part, self._gaussians.like.device) for theirs in ranks.gather(mine) for part in theirs]
-            parts = [_smallest(parts, self._capacity)] if parts else []
-        return HeldOut(self._gaussians, parts[0].moments, parts[0].targets) if parts else None
-
-
-def _smallest(parts: Sequence[_Part], count: int) -> _Part:
-    keys = torch.cat([part.keys for part in parts])
-    rows = keys.argsort()[:count]
-    moments = Moments(*(torch.cat(column, dim=1)[:, rows] for column in zip(*(p.moments for p in parts), strict=True)))
-    return _Part(keys[rows], moments, torch.cat([part.targets for part in parts])[rows])
-
-
-def _to(part: _Part, device: torch.device) -> _Part:
-    return _Part(part.keys, Moments(*(tensor.to(device) for tensor in part.moments)), part.targets.to(device))
+    return found

@@ -1,7 +1,7 @@
 """Runs a fitted ensemble on the arguments of `predict`, `forward`, `features` or `sample`."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,12 +31,13 @@ def predict(runner: Runner, state: State, call: Call) -> Prediction:
     results = RowBuffers()
 
     def add(batch: Batch) -> None:
-        fields = runner.mixture(state).fields(batch)
-        results.add({name: batch[0].layout.restore(value) for name, value in fields.items()})
+        _check_positions(state, batch[0])
+        results.add(runner.mixture(state).prediction(batch))
 
     with torch.no_grad():
-        _for_each_batch(runner, state, call, add)
-    return Prediction(results.result(), state.fitted.task.name, state.weights, state.members[0].fitted.head.axis)
+        _for_each_batch(runner, state, call, add, tapped=state.calibration is not None)
+    noise, axis = state.applied.noise, state.members[0].fitted.head.axis
+    return Prediction(results.result(), state.fitted.task.name, state.weights, axis, noise.tails if noise else 0)
 
 
 def forward(runner: Runner, state: State, call: Call) -> Tensor:
@@ -53,13 +54,8 @@ def forward(runner: Runner, state: State, call: Call) -> Tensor:
 def features(runner: Runner, state: State, call: Call) -> Features:
     """Run the models and keep what the heads saw."""
     batches: list[Batch] = []
-
-    def add(batch: Batch) -> None:
-        # What a head saw may be the caller's own tensor, which can change before the features are used.
-        batches.append([replace(found, source=found.source.clone()) for found in batch])
-
     with torch.no_grad():
-        _for_each_batch(runner, state, call, add)
+        _for_each_batch(runner, state, call, lambda batch: batches.append([f.copy() for f in batch]), tapped=True)
     return Features(batches, *_identity(state))
 
 
@@ -99,7 +95,9 @@ def _run_outside_the_graph(runner: Runner, state: State, call: Call) -> tuple[Mi
     return runner.mixture(state), batches
 
 
-def _for_each_batch(runner: Runner, state: State, call: Call, use: Callable[[Batch], None]) -> None:
+def _for_each_batch(
+    runner: Runner, state: State, call: Call, use: Callable[[Batch], None], tapped: bool = False
+) -> None:
     only = call.args[0] if len(call.args) == 1 and not call.kwargs else None
     with eval_mode(runner.check(state)):
         if isinstance(only, Features):
@@ -110,33 +108,44 @@ def _for_each_batch(runner: Runner, state: State, call: Call, use: Callable[[Bat
             batch = None
             with borrowed_randomness():
                 for batch in runner.batches(state, only, "data", keep_empty=True):
-                    use(_run(runner, state, batch.call))
+                    use(_run(runner, state, batch.call, tapped))
             if batch is None:
                 raise ValueError("The data has no batches. If it is an iterator, it may have been used up.")
         else:
-            use(_run(runner, state, call))
+            use(_run(runner, state, call, tapped))
 
 
-def _run(runner: Runner, state: State, call: Call) -> Batch:
+def _run(runner: Runner, state: State, call: Call, tapped: bool) -> Batch:
     if not torch.is_grad_enabled():
-        return runner.features(state, call)
+        return runner.features(state, call, tapped)
     # An input that is itself a Parameter must keep its gradient.
     call = map_leaves(lambda leaf: leaf.view_as(leaf) if isinstance(leaf, torch.nn.Parameter) else leaf, call)
     with FrozenParameters():
-        return runner.features(state, call)
+        return runner.features(state, call, tapped)
+
+
+def _check_positions(state: State, features: HeadFeatures) -> None:
+    noise, count = state.applied.noise, math.prod(features.layout.positions[1:])
+    if noise and noise.positions is not None and len(noise.positions) != count:
+        checks.warn(
+            f"The noise was calibrated for each of {len(noise.positions)} positions, and these outputs have {count}, "
+            "so they all get one common level. Calibrate on rows of this shape."
+        )
 
 
 def _identity(state: State) -> tuple[tuple[str, ...], Any]:
     """Return which models and heads features come from, and how their outputs were read."""
     models = tuple(m.fitted.fingerprint.digest + m.fitted.head.layer.weight for m in state.members)
-    return models, (state.options.variance,)
+    taps = [[list(tap) for tap in member.fitted.head.taps] for member in state.members]
+    return models, (state.options.variance, taps)
 
 
 def _check_origin(state: State, given: Features) -> None:
     models, reading = _identity(state)
     # Features that release 0.1 pickled do not say how they were read.
     unsaid = given._reading is None and (given._batches[0][0].variance is None) == (state.options.variance is None)
+    unsaid = unsaid and not any(reading[1])
     if given._models != models or not (unsaid or given._reading == reading):
         raise ValueError(
-            "These features come from other models, other heads or another variance=. Call features() again."
+            "These features come from other models, other heads or layers, or another variance=. Call features() again."
         )

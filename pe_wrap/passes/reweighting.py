@@ -22,20 +22,20 @@ def refine_weights(runner: Runner, state: State, data: Any, method: str, prior_r
         prior_rows = checks.number("prior_rows", prior_rows, 0)
         if method != "em":
             raise ValueError(f'prior_rows is for method="em"; got {method!r}.')
-    calibration = state.calibration
-    sample = read_held_out(runner, state, data, "data", calibrating=calibration is not None)
+    calibration, _ = state.calibration, state.fitted
+    state, samples = read_held_out(runner, state, data, "data", calibrating=calibration is not None, labelled=True)
 
     def weighted(weights: Any) -> State:
         changed = state.weighted(weights)
-        return changed if calibration is None else calibrate_on(runner, changed, sample, calibration.nll_slack)
+        return changed if calibration is None else calibrate_on(runner, changed, samples, calibration.recipe)
 
-    equal = weighted(None)
-    mixture = Mixture(sample.gaussians, equal.weights, equal.applied)
+    equal, parts = weighted(None), []
     with torch.no_grad(), without_autocast(runner.device):
-        parts = [
-            mixture.task.member_nll(mixture.draws(sample.moments.select(rows)), sample.targets[rows])
-            for rows in chunks(len(sample.targets), sample.gaussians.draw_rows)
-        ]
+        for gaussians, moments, targets, *_ in samples:
+            assert targets is not None
+            mixture = Mixture(gaussians, equal.weights, equal.applied)
+            for rows in chunks(len(targets), gaussians.draw_rows):
+                parts.append(mixture.task.member_nll(mixture.draws(moments.select(rows)), targets[rows]))
     losses = torch.cat(parts).cpu().double()
     if method == "em":
         return weighted(em_weights(-losses, prior_rows))

@@ -62,10 +62,10 @@ class Runner:
         with computing(), eval_mode(self.check(state)):
             yield
 
-    def features(self, state: State, call: Call) -> list[HeadFeatures]:
-        """Run each source once. The caller holds them in eval mode."""
+    def features(self, state: State, call: Call, tapped: bool = True) -> list[HeadFeatures]:
+        """Run each source once, and unless `tapped` skip what only novelty needs. The caller holds eval mode."""
         sources = self.of(state)
-        features = [source.features(call, m.fitted.head) for source, m in zip(sources, state.members, strict=True)]
+        features = [s.features(call, m.fitted.head, tapped=tapped) for s, m in zip(sources, state.members, strict=True)]
         check_agreement(sources, features)
         return features
 

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from ..base.features import HeadFeatures, stacked_phi
 from ..base.rows import ALL, Rows, moved, take
-from ..base.stacking import with_negatives
-from ..novelty import Signal
+from ..base.stacking import padded_stack, stack, with_negatives
+from ..novelty.base import Shown, Signal, Widths, side_by_side
+from ..novelty.ranks import finite
 from ..posterior.base import Curvature, Posterior, Sampler
-from ..tasks import Draws, Task
+from ..tasks import Draws, Setting, Task
+from ..tasks.draws import mix
+from ..tasks.roughness import FLOOR
 
 CHUNK_ENTRIES = 2**19
 """The size of the largest temporary: small enough to stay in a CPU's cache. Other devices take 64 times as much."""
@@ -34,6 +37,9 @@ class Component:
     """D, the length of φ."""
     points: Tensor
     signals: Mapping[str, Signal]
+    layers: Widths
+    roughness: Tensor | None
+    """(D + 1, C), for a regression member that does not predict its noise; see `tasks.roughness`."""
 
     def posterior(self, prior_factor: float) -> Posterior[Curvature]:
         """Return the posterior, with a tuned prior precision multiplied by `prior_factor`."""
@@ -51,6 +57,14 @@ class Moments(NamedTuple):
     """(N, B, C): the noise that regression members predict. Otherwise (N, B, 0)."""
     signals: Tensor
     """(N, B, number of signals), or (N, B, 0) if they were not asked for."""
+    roughness: Tensor
+    """(N, B, C) or (N, B, 0)."""
+    places: Tensor
+    """(1, B, 2) for regression, and otherwise (1, B, 0); see `Setting`."""
+
+    def setting(self, weights: Tensor) -> Setting:
+        """Return what the noise of a mixture with these weights may depend on."""
+        return Setting(mix(self.roughness, weights).clamp(min=FLOOR), self.places[0])
 
     def select(self, rows: Rows) -> Moments:
         """Keep some rows."""
@@ -64,17 +78,21 @@ class Gaussians:
         self.task, self.components, self.prior_factor, self.like = task, components, prior_factor, like
         first, posteriors = components[0], [component.posterior(prior_factor) for component in components]
         self._covariances = first.curvature.covariances(posteriors, task.coupled, like)
-        self.scorers = {
-            name: signal.scorer([component.signals[name] for component in components], like)
+        self._scorers = [
+            signal.scorer([c.signals[name] for c in components], [c.layers for c in components], like)
             for name, signal in first.signals.items()
-        }
+        ]
+        maps = [c.roughness for c in components if c.roughness is not None]
+        self._roughness = maps and (stack([m[-1:] for m in maps], like), stack([m[:-1] for m in maps], like))
         self.outputs, self.count = len(first.scale), 2 * first.points.shape[-1]
         self._sampler = self.sampler(torch.stack([component.points for component in components]))
-        width = max(component.width for component in components)
-        self.root_size = self._covariances.roots(like.new_zeros(len(components), 1, width))[0].numel()
+        count, layers = len(components), max(sum(component.layers) for component in components)
+        phi, mean = like.new_zeros(count, 1, max(c.width for c in components)), like.new_zeros(count, 1, self.outputs)
+        self.root_size = self._covariances.roots(phi)[0].numel()
+        self.signal_names = list(self._signals(phi, like.new_zeros(count, 1, layers), mean))
         self._entries = CHUNK_ENTRIES * (1 if like.is_cpu else 64)
-        self.chunk_rows = max(64, 4 * self._entries // (len(components) * self._covariances.cost))
-        """How many rows' moments fit in a chunk."""
+        self.chunk_rows = max(64, 4 * self._entries // (count * (self._covariances.cost + layers) + 400))
+        """How many rows' moments, and the knots of their signals' curves, fit in a chunk."""
         self.draw_rows = self.rows_for(self.count)
         """How many rows' draws do."""
 
@@ -83,11 +101,21 @@ class Gaussians:
         dtype, device, phi = self.like.dtype, self.like.device, stacked_phi(features, rows, self.like)
         mean = torch.stack([moved(take(member.mean, rows), dtype, device) for member in features])
         given = [moved(take(m.variance, rows), dtype, device) for m in features if m.variance is not None]
-        signals = mean[..., :0]
+        none, signals, places = mean[..., :0], mean[..., :0], mean[:1, :, :0].long()
         if with_signals:
-            memberships = self.task.memberships(mean)
-            signals = torch.stack([scorer(phi, memberships) for scorer in self.scorers.values()], dim=-1)
-        return Moments(mean, self._covariances.roots(phi), torch.stack(given) if given else mean[..., :0], signals)
+            layers = padded_stack([side_by_side(member, rows, dtype, device) for member in features])
+            signals = torch.stack(list(self._signals(phi, layers, mean).values()), dim=-1)
+        if not self.task.discrete:
+            places = features[0].places(rows).to(device)[None]
+        roughness = torch.baddbmm(self._roughness[0], phi, self._roughness[1]) if self._roughness else none
+        variance = torch.stack(given) if given else none
+        return Moments(mean, self._covariances.roots(phi), variance, signals, roughness, places)
+
+    def _signals(self, phi: Tensor, layers: Tensor, mean: Tensor) -> dict[str, Tensor]:
+        shown = Shown(phi, layers, self.task.memberships(mean))
+        learnt = {name: value for scorer in self._scorers for name, value in scorer(shown).items()}
+        # A state of format version 1 has no layers, and keeps the signals that it had.
+        return learnt | (self.task.signals(mean) if self.components[0].layers else {})
 
     def draws(self, moments: Moments, sampler: Sampler | None = None) -> Draws:
         """Return the outputs at the fitted points, before any scaling. Any noise is what members predict."""
@@ -105,3 +133,10 @@ class Gaussians:
         pairs = moved(with_negatives(points) if self.task.discrete else points, self.like.dtype, points.device)
         pairs = pairs.to(self.like.device)[:, None]
         return lambda roots: roots[..., None] * pairs
+
+
+def peaks(signals: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the highest of (examples, positions, K) signals at the `real` positions, and the number of those."""
+    real = torch.ones_like(signals[..., 0], dtype=torch.bool) if real is None else real.to(signals.device)
+    real = real.reshape(signals.shape[:2])
+    return torch.where(real[..., None], finite(signals), -1e15).amax(1), real.sum(1).to(signals.dtype)

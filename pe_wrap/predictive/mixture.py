@@ -1,19 +1,32 @@
 """The weighted and calibrated mixture of the members' Gaussians."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from ..base.buffers import joined
 from ..base.features import HeadFeatures
 from ..base.precision import widest, without_autocast
 from ..base.rows import ALL, chunks
-from ..novelty import EPISTEMIC, Novelty, NoveltyScorer
+from ..novelty.ranks import EPISTEMIC, Novelty, NoveltyScorer
 from ..tasks import Draws, Noise
 from ..tasks.draws import mix
-from .gaussians import Gaussians, Moments
+from .gaussians import Gaussians, Moments, peaks
 from .scaling import Scaling
+
+Fields = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the user asked of a calibration, which holds when it is done again."""
+
+    nll_slack: float | None = None
+    class_bias: bool = True
+    signal_weights: Mapping[str, float] = field(default_factory=dict)
+    """Those that foreign rows have set."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +39,12 @@ class Calibration:
     prior_factor: float = 1.0
     """Multiplies each prior precision that the evidence chose."""
     scaling: Scaling = field(default_factory=Scaling)
+    wide: Scaling = field(default_factory=Scaling)
+    """The scaling behind novelty's epistemic signal."""
     novelty: Novelty | None = None
-    nll_slack: float | None = None
+    recipe: Recipe = field(default_factory=Recipe)
+    labelled: bool = False
+    """Whether targets had a say in the predictions."""
 
 
 class Mixture:
@@ -37,41 +54,80 @@ class Mixture:
         self.gaussians, self.task, self.calibration, like = gaussians, gaussians.task, calibration, gaussians.like
         self.weights, self._idle = weights.to(widest(like.device)).to(like.device), (weights == 0).tolist()
         self.noise, self.plain_noise = (
-            noise and replace(noise, level=noise.level.to(like.dtype).to(like.device))
-            for noise in (calibration.noise, calibration.plain_noise)
+            noise and noise.to(like) for noise in (calibration.noise, calibration.plain_noise)
         )
+        self.scaling, self._wide = calibration.scaling.to(like), calibration.wide.to(like)
+        self._same = (self.scaling.spread, self.scaling.temperature) == (self._wide.spread, self._wide.temperature)
         self._novelty = NoveltyScorer(calibration.novelty, like) if calibration.novelty else None
 
-    def draws(self, moments: Moments) -> Draws:
-        """Apply the integration points and the calibration."""
-        draws = self.calibration.scaling(self.gaussians.draws(moments))
-        return draws if self.noise is None else self.noise(draws)
+    def draws(self, moments: Moments, raw: Draws | None = None) -> Draws:
+        """Apply the integration points, unless `raw` has them, and the calibration."""
+        draws = self.scaling(raw or self.gaussians.draws(moments))
+        return draws if self.noise is None else self.noise(draws, moments.setting(self.weights))
 
-    def signals(self, moments: Moments, fields: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return each novelty signal's (B,) values."""
-        learnt = zip(self.gaussians.scorers, mix(moments.signals, self.weights).unbind(-1), strict=True)
-        return {EPISTEMIC: self.task.log_epistemic(fields), **dict(learnt)}
-
-    def summarise(self, moments: Moments, draws: Draws) -> dict[str, Tensor]:
-        """Return the fields of a `Prediction` for rows with these moments and their `draws`."""
+    def summarise(self, moments: Moments) -> tuple[Draws, Fields]:
+        """Return the draws and the fields of a `Prediction`, for rows with these moments."""
+        raw = self.gaussians.draws(moments)
+        draws = self.draws(moments, raw)
         fields = self.task.summarise(draws, self.weights)
-        return fields if self._novelty is None else fields | self._novelty(self.signals(moments, fields))
+        if self._novelty is not None:
+            signals = self._signals(moments, raw, fields)
+            fields |= self._novelty(signals, signals.get("labels"))
+        return draws, fields
 
-    def fields(self, features: Sequence[HeadFeatures], whole: bool = False) -> dict[str, Tensor]:
-        """Return the fields of a batch's `Prediction`, one row a position. A traced graph takes the batch `whole`."""
-        return self._joined(lambda m: self.summarise(m, self.draws(m)), features, self._novelty is not None, whole)
+    def signals(self, moments: Moments) -> Fields:
+        """Return each novelty signal's (B,) values, and the predicted "labels" if a row has one."""
+        raw = self.gaussians.draws(moments)
+        return self._signals(moments, raw, self.task.summarise(self.draws(moments, raw), self.weights))
+
+    def prediction(self, features: Sequence[HeadFeatures], whole: bool = False) -> Fields:
+        """Return the fields of a batch's `Prediction`, arranged as its output is. A traced graph takes it `whole`."""
+        first, novelty = features[0], self.calibration.novelty
+        by_example = novelty is not None and novelty.examples is not None
+
+        def summarise(moments: Moments) -> Fields:
+            each = {"_each": moments.signals.transpose(0, 1).flatten(1)} if by_example else {}
+            return self.summarise(moments)[1] | each
+
+        fields = self._joined(summarise, features, novelty is not None, whole)
+        each = fields.pop("_each", None)
+        fields = {name: first.layout.restore(value) for name, value in fields.items()}
+        overflow = fields.pop("_overflow", None)
+        if self._novelty is not None and each is not None:
+            highest, lengths = peaks(first.layout.by_example(each), first.real)
+            highest = mix(highest.unflatten(1, (len(features), -1)).transpose(0, 1), self.weights)
+            named = dict(zip(self.gaussians.signal_names, highest.unbind(1), strict=True))
+            fields["example_novelty"] = self._novelty.of_examples(named, lengths)
+        if overflow is not None and first.missing is not None:
+            # What overflows is as novel as can be, but nothing is known of a row whose input holds NaN.
+            unknown = overflow & first.missing.to(overflow.device).view(-1, *[1] * (overflow.ndim - 1))
+            for name, value in fields.items():
+                if "novelty" in name or name.startswith("_signals."):
+                    own = unknown if value.ndim == unknown.ndim else unknown.flatten(1).any(1)
+                    fields[name] = torch.where(own, torch.nan, value)
+        return fields
+
+    def epistemic(self, features: Sequence[HeadFeatures]) -> Tensor:
+        """Return that field alone, one row a position."""
+        return self._joined(lambda m: self.task.summarise(self.draws(m), self.weights), features)["epistemic"]
 
     def output(self, features: Sequence[HeadFeatures], whole: bool = False) -> Tensor:
         """Return a batch's rows of `forward`."""
         return self._joined(lambda m: {"": self.task.output(self.draws(m), self.weights)}, features, False, whole)[""]
 
+    def _signals(self, moments: Moments, raw: Draws, fields: Fields) -> Fields:
+        wide = fields if self._same else self.task.summarise(self._wide(raw), self.weights)
+        learnt = zip(self.gaussians.signal_names, mix(moments.signals, self.weights).unbind(-1), strict=True)
+        labels = {"labels": fields["labels"]} if self.task.groups(self.gaussians.outputs) > 1 else {}
+        return {EPISTEMIC: self.task.log_epistemic(wide), **dict(learnt), **labels}
+
     def _joined(
         self,
-        function: Callable[[Moments], dict[str, Tensor]],
+        function: Callable[[Moments], Fields],
         features: Sequence[HeadFeatures],
-        with_signals: bool,
-        whole: bool,
-    ) -> dict[str, Tensor]:
+        with_signals: bool = False,
+        whole: bool = False,
+    ) -> Fields:
         gaussians, rows = self.gaussians, features[0].mean.shape[0]
         features = [found.blank() if idle else found for found, idle in zip(features, self._idle, strict=True)]
         with without_autocast(gaussians.like.device):

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..base import checks
+from ..novelty.ranks import MIN_EXAMPLES
 from ..tasks import TASKS
+from ..tasks.gaussian import NO_NOISE
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -20,6 +22,7 @@ class Prediction:
     _task: str
     _weights: Tensor
     _axis: int | None
+    _tails: int = 0
 
     @property
     def probs(self) -> Tensor:
@@ -61,6 +64,24 @@ class Prediction:
         """(B,): orders rows as `novelty` does, and keeps growing where that has reached 1."""
         return self._field("novelty_score")
 
+    @property
+    def example_novelty(self) -> Tensor:
+        """(B,): one rank for each sentence, image or series among held-out ones. For whole rows it is `novelty`."""
+        if self.novelty.ndim == 1:
+            return self.novelty
+        if "example_novelty" not in self._fields:
+            raise RuntimeError(
+                f"example_novelty is a rank among held-out examples. Call calibrate on at least {MIN_EXAMPLES} whole "
+                "sentences, images or series."
+            )
+        return self._fields["example_novelty"]
+
+    @property
+    def signals(self) -> dict[str, Tensor]:
+        """Why a row is novel: each signal's own rank among the held-out rows, by name, in the shape of `novelty`."""
+        self._field("novelty")
+        return {n.removeprefix("_signals."): rank for n, rank in self._fields.items() if n.startswith("_signals.")}
+
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Return the central interval (low, high) that holds the target with probability `level`.
 
@@ -68,7 +89,9 @@ class Prediction:
         """
         if checks.number("level", level, 0, 1) in (0, 1):
             raise ValueError(f"level must lie strictly between 0 and 1; got {level}.")
-        return TASKS[self._task].interval(self._fields, self._weights, -1 if self._axis is None else self._axis, level)
+        return TASKS[self._task].interval(
+            self._fields, self._weights, self._tails, -1 if self._axis is None else self._axis, level
+        )
 
     def __repr__(self) -> str:
         shapes = (f"{name}={tuple(value.shape)}" for name, value in self._fields.items() if not name.startswith("_"))
@@ -82,5 +105,7 @@ class Prediction:
                 f"{name} is a rank among held-out rows, and this ensemble has seen none. Pass val_data to "
                 "from_models, or call calibrate(val_data)."
             )
+        if name in ("total", "aleatoric"):
+            raise RuntimeError(NO_NOISE)
         instead = "mean" if "mean" in self._fields else "probs"
         raise AttributeError(f"A {self._task} prediction has no {name}. Read {instead}.")

@@ -18,6 +18,8 @@ from ..tasks import TASKS, Regression
 from ..tasks.points import MAX_DRAWS
 from .records import MemberOptions, Options
 
+MAX_LAYERS = 16
+
 
 def model_list(models: Any) -> list[nn.Module]:
     """Accept one model or several."""
@@ -80,7 +82,9 @@ def shared_options(
     )
 
 
-def member_options(head: Any, prior_precision: Any, prior_mean: Any, models: int) -> tuple[MemberOptions, ...]:
+def member_options(
+    head: Any, prior_precision: Any, prior_mean: Any, novelty_layers: Any, models: int
+) -> tuple[MemberOptions, ...]:
     """Check the options that may differ among members."""
     one_anchor = is_array(prior_mean) and (models == 1 or not len(prior_mean.shape) or len(prior_mean) != models)
     one_pair = models == 1 and isinstance(prior_mean, tuple | list) and len(prior_mean) == 2
@@ -88,13 +92,32 @@ def member_options(head: Any, prior_precision: Any, prior_mean: Any, models: int
         prior_mean = [prior_mean] * models
     elif is_array(prior_mean) or isinstance(prior_mean, nn.ModuleList):
         prior_mean = list(prior_mean)
+    nested = isinstance(novelty_layers, list | tuple) and any(
+        isinstance(n, list | tuple | None) for n in novelty_layers
+    )
     columns = zip(
         checks.per_model("head", head, models),
         checks.per_model("prior_precision", prior_precision, models),
         checks.per_model("prior_mean", prior_mean, models),
+        checks.per_model("novelty_layers", novelty_layers, models) if nested else [novelty_layers] * models,
         strict=True,
     )
-    return tuple(MemberOptions(_head(name), _precision(prior), _anchor(anchor)) for name, prior, anchor in columns)
+    return tuple(
+        MemberOptions(_head(name), _precision(prior), _anchor(anchor), _layers(layers))
+        for name, prior, anchor, layers in columns
+    )
+
+
+def _layers(names: Any) -> tuple[str, ...] | None:
+    names = [names] if isinstance(names, str) else names
+    if names is not None and not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise TypeError(
+            f'novelty_layers must be names of layers, such as ["layer1", "layer3"], or one such list for each model; '
+            f"got {type(names).__name__}."
+        )
+    if names is not None and len(names) > MAX_LAYERS:
+        raise ValueError(f"novelty_layers can name at most {MAX_LAYERS} layers; got {len(names)}.")
+    return None if names is None else tuple(names)
 
 
 def _head(name: Any) -> str | None:

@@ -39,6 +39,7 @@ class MemberOptions:
     prior_precision: float | None = None
     prior_mean: tuple[Tensor, ...] = ()
     """Nothing for zero, a weight and a bias, or one tensor that holds them both."""
+    novelty_layers: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Fit:
     """The type of the predictions: float64 if all models are, and otherwise float32."""
     inputs: int
     """How many items of a training batch were inputs. A later batch of only that many has no targets."""
+    cross_fitted: bool = False
+    """Whether held-out rows stood in for training rows. The next held-out rows then do so again."""
     seen: RowSketch = field(default_factory=RowSketch)
     """Hashes of training rows. They are never stored."""
 

@@ -3,11 +3,11 @@
 from .base import Task
 from .draws import Draws
 from .gaussian import Regression
-from .noise import Noise
+from .noise import Noise, Setting
 from .sigmoid import Binary, Multilabel
 from .softmax import Classification
 from .targets import Targets
 
 TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Binary(), Multilabel(), Regression())}
 
-__all__ = ["TASKS", "Draws", "Noise", "Regression", "Targets", "Task"]
+__all__ = ["TASKS", "Draws", "Noise", "Regression", "Setting", "Targets", "Task"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base.rows import Layout
 from ..base.sums import Shapes, Sums
 from .draws import Draws, log_mix
-from .noise import Noise
+from .noise import Noise, Setting
 from .targets import Targets
 
 Record = dict[str, Tensor]
@@ -90,7 +90,17 @@ class Task(ABC):
     def reliability(self, record: Record) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return what was promised and what came true, with each point's share of the rows if it has one."""
 
-    def interval(self, fields: Mapping[str, Tensor], weights: Tensor, axis: int, level: float) -> tuple[Tensor, Tensor]:
+    @abstractmethod
+    def suspicion(self, draws: Draws, weights: Tensor, targets: Tensor) -> str | None:
+        """Say what is plainly wrong with held-out targets, given the plain members' outputs, if anything is."""
+
+    def signals(self, mean: Tensor) -> dict[str, Tensor]:
+        """Return the (N, B) novelty signals that read the members' outputs alone."""
+        return {}
+
+    def interval(
+        self, fields: Mapping[str, Tensor], weights: Tensor, tails: int, axis: int, level: float
+    ) -> tuple[Tensor, Tensor]:
         """Return the central interval of a prediction whose outputs lie along `axis`."""
         raise ValueError(f"interval() is for regression, and this is a {self.name} prediction.")
 
@@ -114,7 +124,9 @@ class Task(ABC):
         """Return the noise on the training rows, if the likelihood has any, for models that compute in `dtype`."""
         return None
 
-    def held_out_noise(self, draws: Draws, weights: Tensor, targets: Tensor) -> tuple[float, Noise, Noise]:
+    def held_out_noise(
+        self, draws: Draws, setting: Setting, weights: Tensor, targets: Tensor
+    ) -> tuple[float, Noise, Noise]:
         """Return the best spread and noise for held-out rows, and the plain ensemble's noise. Labels have none."""
         raise NotImplementedError
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .base import Record, Task
+from .draws import Draws, log_mix
 
 BINS = 15
 _MAX_ENTRIES = 2**24
@@ -29,6 +30,23 @@ class Discrete(Task):
         """The epistemic term is a difference of entropies. The floors keep its rounding error from being ranked."""
         signal = torch.maximum(fields["epistemic"], 1e-3 * fields["total"])
         return ((signal if signal.ndim == 1 else signal.sum(-1)) + 1e-6).log()
+
+    def suspicion(self, draws: Draws, weights: Tensor, targets: Tensor) -> str | None:
+        """Compare what the models claim to know of a row's label with what their probabilities share with it."""
+        logs, observed = self.log_terms(draws, targets)
+        probs, observed = log_mix(logs, weights).exp().cpu().double(), observed.cpu().double()
+        claimed = probs.var(0).sum()
+        shared = ((probs - probs.mean(0)) * (observed - observed.mean(0))).sum(1)
+        # Right labels share about all of the claim, and shuffled ones none.
+        if (
+            claimed > 0.3 * observed.var(0).sum() > 0
+            and shared.mean() + 2 * shared.std() / len(shared) ** 0.5 < 0.15 * claimed
+        ):
+            return (
+                "The labels do not seem to match the rows: the models are sure of them, and hardly better than chance. "
+                "Check their order, and that the classes are numbered as they were in training."
+            )
+        return None
 
     def metrics(self, record: Record) -> dict[str, float]:
         promised, found, shares = self.reliability(record)

@@ -19,6 +19,8 @@ class Draws(NamedTuple):
     noise: Tensor | None = None
     """(N, B, C): the variance of a regression target around the output."""
     factor: float = 1.0
+    tails: int = 0
+    """The degrees of freedom of a regression's Student-t errors, or 0 if they are Gaussian."""
 
     def values(self) -> Tensor:
         """Return (N, B, C, S)."""

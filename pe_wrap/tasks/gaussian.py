@@ -1,6 +1,5 @@
-"""Real-valued outputs with Gaussian noise. The predictive is a mixture of Gaussians, so nothing is sampled."""
+"""Real-valued outputs with noise. The predictive is a mixture in closed form, so nothing is sampled."""
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -10,16 +9,17 @@ from torch import Tensor
 from ..base.precision import with_float64
 from ..base.rows import IGNORED, Layout
 from ..base.sums import Shapes, Sums
-from . import losses
+from . import errors, losses
 from .base import Record, Task
 from .draws import Draws, mix
 from .held_out_noise import fit_noise
-from .noise import Noise
-from .targets import Targets, kept_rows, per_output
+from .noise import Noise, Setting
+from .targets import Targets, per_output
 from .training_noise import add_residuals, noise_sum_shapes, shared_noise
 
 INTERVAL = 0.9
 """The level whose coverage a report shows."""
+NO_NOISE = "This ensemble has seen no targets, so its noise is unknown. Call calibrate on rows with targets."
 
 
 class Regression(Task):
@@ -38,7 +38,7 @@ class Regression(Task):
         if not values.isfinite().all():
             raise ValueError("the targets hold NaN or infinity. Drop those rows")
         # For a whole row, −100 is a value like any other. Among tokens or pixels it marks padding.
-        return Targets(values, kept_rows((values == IGNORED).all(1)) if len(layout.positions) > 1 else None)
+        return Targets(values, (values == IGNORED).all(1) & (len(layout.positions) > 1))
 
     def hessian(self, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Take the noise as 1 unless the member predicts it. The sums are rescaled once it is known."""
@@ -48,10 +48,11 @@ class Regression(Task):
         return (mean - targets).square() * self.hessian(mean, variance)[0] / 2
 
     def summarise(self, draws: Draws, weights: Tensor) -> dict[str, Tensor]:
-        assert draws.noise is not None
         mean, posterior = self.output(draws, weights), draws.variance()
-        epistemic, aleatoric = mix(posterior + (draws.mean - mean).square(), weights), mix(draws.noise, weights)
-        aleatoric = torch.where(mean.isnan(), mean, aleatoric)
+        epistemic = mix(posterior + (draws.mean - mean).square(), weights)
+        if draws.noise is None:
+            return {"mean": mean, "epistemic": epistemic}
+        aleatoric = torch.where(mean.isnan(), mean, mix(draws.noise, weights))
         return {
             "mean": mean,
             "total": aleatoric + epistemic,
@@ -65,9 +66,8 @@ class Regression(Task):
         return mix(draws.mean, weights)
 
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
-        assert draws.noise is not None
-        variance = draws.variance() + draws.noise
-        logs = -((draws.mean - targets).square() / variance + (2 * math.pi * variance).log()) / 2
+        variance = _variance(draws)
+        logs = errors.log_density((draws.mean - targets).square() / variance, draws.tails) - variance.log() / 2
         return logs, torch.ones_like(targets)
 
     def log_epistemic(self, fields: dict[str, Tensor]) -> Tensor:
@@ -79,12 +79,11 @@ class Regression(Task):
         return losses.regression_mean(F.mse_loss(outputs.to(targets), targets, reduction="none"), targets, weights)
 
     def row_metrics(self, draws: Draws, weights: Tensor, fields: dict[str, Tensor], targets: Tensor) -> Record:
-        assert draws.noise is not None
         return {
             "nll": self.nll(draws, weights, targets).mean(1),
             "loss": (fields["mean"] - targets).square(),
             "confidence": -fields["total"],
-            "below": mix(torch.special.ndtr((targets - draws.mean) / (draws.variance() + draws.noise).sqrt()), weights),
+            "below": mix(errors.share_below((targets - draws.mean) / _variance(draws).sqrt(), draws.tails), weights),
         }
 
     def metrics(self, record: Record) -> dict[str, float]:
@@ -96,14 +95,42 @@ class Regression(Task):
         levels, needed = torch.linspace(0, 1, 21), (2 * record["below"].float() - 1).abs().sort().values
         return levels, torch.searchsorted(needed, levels, right=True) / len(needed), None
 
-    def interval(self, fields: Mapping[str, Tensor], weights: Tensor, axis: int, level: float) -> tuple[Tensor, Tensor]:
+    def suspicion(self, draws: Draws, weights: Tensor, targets: Tensor) -> str | None:
+        mean, targets = mix(draws.mean, weights).cpu().double(), targets.cpu().double()
+        squares, few = (mean - targets).square(), max(1, len(targets) // 50)
+        # Among many outputs, one would look wrong by chance. The share that is allowed grows with their number.
+        share = 1 - 0.1 / targets.shape[1] ** min(1, 30 / len(targets))
+        wild = (squares if draws.noise is None else squares / mix(draws.noise, weights).cpu()).topk(len(squares), 0)
+        dominated = (wild.values[:few].sum(0) > share * wild.values.sum(0)) & (wild.values[0] > 1e-6 * targets.var(0))
+        if dominated.any():
+            output = int(dominated.nonzero()[0])
+            row = wild.indices[0, output]
+            return (
+                f"A few wild targets hold most of the squared error, such as {targets[row, output]:.4g} where the "
+                f"models predict {mean[row, output]:.4g}, and they widen the intervals. If they are codes for missing "
+                "values or slips, drop those rows."
+            )
+        variance = targets.var(0)
+        unrelated = (squares.mean(0) > 1.3 * variance) & (mean.var(0) > 0.6 * variance) & (variance > 0)
+        if unrelated.double().mean() > 0.5:
+            return (
+                "The targets do not seem to match the rows: the models do worse on them than a constant would. Check "
+                "their order, and that they have the units and the scaling of the training targets."
+            )
+        return None
+
+    def interval(
+        self, fields: Mapping[str, Tensor], weights: Tensor, tails: int, axis: int, level: float
+    ) -> tuple[Tensor, Tensor]:
+        if "_variances" not in fields:
+            raise ValueError(NO_NOISE)
         like, work = fields["mean"].movedim(axis, -1), with_float64(fields["mean"].device)
         weights = weights.to(work).double()
         means, variances = (fields[n].movedim(axis, -1).reshape(-1, len(weights)) for n in ("_means", "_variances"))
 
         def quantile(share: float) -> Tensor:
             parts = [
-                _quantile(m.to(work).double(), v.to(work).double(), weights, share)
+                errors.quantile(m.to(work).double(), v.to(work).double(), weights, tails, share)
                 for m, v in zip(means.split(2**15), variances.split(2**15), strict=True)
             ]
             return torch.cat(parts).to(like.dtype).to(like.device).view(like.shape).movedim(-1, axis)
@@ -119,17 +146,13 @@ class Regression(Task):
     def training_noise(self, sums: Sums, rows: int, outputs: int, dtype: torch.dtype) -> Noise:
         return Noise(shared_noise(sums, rows, dtype) if sums else torch.ones(outputs, dtype=torch.float64))
 
-    def held_out_noise(self, draws: Draws, weights: Tensor, targets: Tensor) -> tuple[float, Noise, Noise]:
-        return fit_noise(self, draws, weights, targets)
+    def held_out_noise(
+        self, draws: Draws, setting: Setting, weights: Tensor, targets: Tensor
+    ) -> tuple[float, Noise, Noise]:
+        return fit_noise(self, draws, setting, weights, targets)
 
 
-def _quantile(means: Tensor, variances: Tensor, weights: Tensor, share: float) -> Tensor:
-    """Return the quantile of Gaussian mixtures whose components lie along the last axis, by bisection."""
-    deviations = variances.sqrt()
-    own = means + deviations * torch.special.ndtri(means.new_tensor(share))
-    low, high = own.amin(-1), own.amax(-1)
-    for _ in range(50):
-        middle = (low + high) / 2
-        below = torch.special.ndtr((middle[..., None] - means) / deviations) @ weights < share
-        low, high = torch.where(below, middle, low), torch.where(below, high, middle)
-    return (low + high) / 2
+def _variance(draws: Draws) -> Tensor:
+    if draws.noise is None:
+        raise ValueError(NO_NOISE)
+    return draws.variance() + draws.noise

@@ -12,7 +12,7 @@ from .discrete import Discrete, p_log_p, split_entropy
 from .draws import Draws, log_mean, log_mix, mix
 from .points import separate_points
 from .softmax import class_fields
-from .targets import Targets, kept_rows, per_output
+from .targets import Targets, per_output
 
 
 class Multilabel(Discrete):
@@ -34,7 +34,7 @@ class Multilabel(Discrete):
                 f"{self.name} targets must be {rule}, or all {IGNORED} to ignore a position; "
                 f"got {values[~fine][0].item()}"
             )
-        return Targets(values, kept_rows(ignored))
+        return Targets(values, ignored)
 
     def hessian(self, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return mean.sigmoid() * (-mean).sigmoid(), None
@@ -80,6 +80,9 @@ class Binary(Multilabel):
 
     def memberships(self, mean: Tensor) -> Tensor:
         return torch.cat([-mean, mean], dim=-1).sigmoid()
+
+    def signals(self, mean: Tensor) -> dict[str, Tensor]:
+        return {"weak_evidence": -mean[..., 0].abs().clamp(max=100) / 2}
 
     def summarise(self, draws: Draws, weights: Tensor) -> dict[str, Tensor]:
         no, yes, uncertainty = _integrate(draws, weights)

@@ -9,7 +9,7 @@ from .base import Record
 from .discrete import Discrete, p_log_p, split_entropy
 from .draws import Draws, log_mean, log_mix
 from .points import joint_points
-from .targets import Targets, kept_rows, per_output, squeezed
+from .targets import Targets, per_output, squeezed
 
 
 class Classification(Discrete):
@@ -29,7 +29,7 @@ class Classification(Discrete):
                     "targets with one value a class must be one-hot or sum to 1. If an example can have several "
                     'labels, pass task="multilabel"'
                 )
-            return Targets(values / values.sum(1, keepdim=True))
+            return Targets(values / values.sum(1, keepdim=True), torch.zeros(len(values), dtype=torch.bool))
         raw = targets.reshape(-1)
         labels = raw.long()
         ignored = labels == IGNORED
@@ -40,7 +40,7 @@ class Classification(Discrete):
                 f"got {raw[wrong][0].item()}"
             )
         values = torch.zeros(len(labels), outputs).scatter_(1, labels.clamp(min=0)[:, None], 1.0)
-        return Targets(values, kept_rows(ignored))
+        return Targets(values, ignored)
 
     def hessian(self, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
         probs = mean.softmax(-1)
@@ -54,6 +54,10 @@ class Classification(Discrete):
 
     def memberships(self, mean: Tensor) -> Tensor:
         return mean.softmax(-1)
+
+    def signals(self, mean: Tensor) -> dict[str, Tensor]:
+        """How little the top logit stands out. Classes that a model masks out count as far behind, not endlessly."""
+        return {"weak_evidence": (mean - mean.amax(-1, keepdim=True)).clamp(min=-100).mean(-1)}
 
     def summarise(self, draws: Draws, weights: Tensor) -> dict[str, Tensor]:
         # The (N, B, C, S) arrays set the cost, so the softmax is spelt out and works in place. The clamp keeps a

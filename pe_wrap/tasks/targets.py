@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..base.rows import Layout, as_rows
@@ -13,12 +12,8 @@ class Targets(NamedTuple):
 
     values: Tensor
     """(B, C): class probabilities, label probabilities or real values."""
-    kept: Tensor | None = None
-    """The indices of the rows that count, unless all do."""
-
-    def indices(self) -> Tensor:
-        """Return the indices of the rows that count."""
-        return torch.arange(len(self.values)) if self.kept is None else self.kept
+    ignored: Tensor
+    """(B,): the rows that do not count."""
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -32,8 +27,3 @@ def per_output(targets: Tensor, layout: Layout, outputs: int) -> Tensor:
     if squeezed(targets.shape) != squeezed(shape):
         raise ValueError(f"the targets have shape {tuple(targets.shape)}, but the output has shape {shape}")
     return as_rows(targets.reshape(shape), layout.axis or -1)
-
-
-def kept_rows(ignored: Tensor) -> Tensor | None:
-    """Turn a mask (B,) of ignored rows into `Targets.kept`."""
-    return (~ignored).nonzero()[:, 0] if ignored.any() else None

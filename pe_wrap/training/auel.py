@@ -20,6 +20,7 @@ from ..passes import fit
 from ..passes.held_out import calibrate, read_held_out
 from ..passes.row_weights import auel_weights
 from ..passes.runner import Runner
+from ..predictive.mixture import Recipe
 from ..state import arguments
 from ..state.records import MemberState, State
 from .checkpoints import Checkpoints
@@ -96,7 +97,7 @@ def train_auel(
         state = state.weighted(blank.weights)
         if state.shares_noise and len(blank.weights.unique()) > 1:
             state = fit.fit(runner, state, data.as_given())
-        return ProbabilisticEnsemble(runner, calibrate(runner, state, val_data))
+        return ProbabilisticEnsemble(runner, calibrate(runner, state, val_data, Recipe()))
 
 
 def _with_model(runner: Runner, model: nn.Module, device: torch.device | str | None, variance: str | None) -> Runner:
@@ -113,13 +114,22 @@ def _probe(runner: Runner, state: State, member: MemberState, data: Indexed, val
 
     The first member reads all the data, so that a bad row or an unclear task is found before any training too.
     """
-    alone = State(state.options, (MemberState(member.source, 1.0, replace(member.options, prior_precision=1.0)),))
+    alone = State(
+        state.options,
+        (
+            MemberState(
+                member.source,
+                1.0,
+                replace(member.options, prior_precision=1.0, novelty_layers=member.options.novelty_layers or ()),
+            ),
+        ),
+    )
     with borrowed_randomness():
         if state.members:
             return fit.fit(runner, alone, itertools.islice(data.in_order(), 1))
         probed = fit.fit(runner, alone, data.as_given())
         if val_data is not None:
-            read_held_out(runner, probed, val_data, "val_data", calibrating=True)
+            read_held_out(runner, probed, val_data, "val_data", calibrating=True, labelled=True)
     return probed
 
 

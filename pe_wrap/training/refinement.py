@@ -57,4 +57,4 @@ def refine_members(
             run_trainer(trainer, source.model, data.for_training(weights[index], source.signature, runner.unpack))
     with borrowed_randomness(seed):
         refined = fit(copies, state, data.as_given())
-        return ProbabilisticEnsemble(copies, calibrate(copies, refined, val_data, state.applied.nll_slack))
+        return ProbabilisticEnsemble(copies, calibrate(copies, refined, val_data, state.applied.recipe, labelled=True))

@@ -1,0 +1,52 @@
+"""Notices a textbook posterior that is far less sure of the training rows than the models are."""
+
+import torch
+
+from ..base.checks import warn
+from ..base.features import HeadFeatures
+from ..base.precision import CPU, without_autocast
+from ..base.rows import ALL, Layout, take
+from ..state.records import State
+from ..tasks import Draws
+from .batch import Seen
+from .runner import Runner, computing
+
+_ROWS = 64
+
+
+class ConfidenceCheck:
+    """Keeps the features of the first few training rows."""
+
+    def __init__(self) -> None:
+        self._batches: list[list[HeadFeatures]] = []
+        self._room = _ROWS
+
+    def add(self, seen: Seen) -> None:
+        """Look at a batch."""
+        if self._room and len(rows := seen.rows):
+            rows = rows[:: -(-len(rows) // self._room)]
+            layout, self._room = Layout((len(rows),), -1), self._room - len(rows)
+            self._batches.append(
+                [HeadFeatures(take(f.mean, rows), None, layout, f.phi(rows, torch.float64, CPU)) for f in seen.features]
+            )
+
+    def warn(self, runner: Runner, state: State) -> None:
+        """Warn about a fitted state, unless labels have calibrated it or the user has chosen its priors."""
+        task, tuned = state.fitted.task, any(member.fitted.component.tuned for member in state.members)
+        if not (task.discrete and tuned and self._batches) or state.applied.labelled:
+            return
+        mixture = runner.mixture(state)
+
+        def confidence(draws: Draws) -> torch.Tensor:
+            probs = task.summarise(draws, mixture.weights)["probs"]
+            return probs.amax(1) if task.coupled else torch.maximum(probs, 1 - probs).mean(1)
+
+        with computing(), without_autocast(runner.device):
+            parts = (mixture.draws(mixture.gaussians.moments(batch, ALL, False)) for batch in self._batches)
+            own, ours = torch.cat([torch.stack([confidence(d.plain()), confidence(d)], 1) for d in parts]).mean(0)
+        if own - ours > max(0.08, 2 * (1 - own)):
+            warn(
+                f"The models give their own training rows a mean confidence of {own:.2f}, and the posterior only "
+                f"{ours:.2f}: where classes are well separated, the rows hardly constrain the last layer. Pass "
+                "labelled held-out rows as val_data to calibrate it."
+            )

@@ -1,0 +1,90 @@
+"""Widens the posterior as far as held-out rows allow. It works on cached moments and never runs a model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..base.rows import chunks
+from ..tasks import Draws
+from .gaussians import Gaussians, Moments
+from .scaling import Scaling
+from .temperature import penalty
+
+WIDEST = 30.0
+_NARROWEST = 1e-5
+_ENTRIES = 2**27
+"""The most deviations that the search keeps. With many classes it uses fewer rows, and then fewer points."""
+_ROWS = 2000
+
+
+class Search:
+    """Finds the largest spread whose held-out NLL is within a slack of that of `plain`, which has spread 0."""
+
+    def __init__(self, parts: Sequence[tuple[Gaussians, Moments, Tensor]], weights: Tensor, plain: Scaling) -> None:
+        first, available = parts[0][0], sum(len(targets) for *_, targets in parts)
+        self._task, self._weights, self._plain = first.task, weights, plain
+        size = len(weights) * first.outputs
+        share = min(1, max(_ROWS, _ENTRIES // (size * first.count)) / available)
+        draws = min(first.count, max(4, int(_ENTRIES / (size * share * available))))
+        self._parts: list[tuple[Draws, Tensor]] = []
+        for gaussians, moments, targets in parts:
+            sampler, count = None, math.ceil(share * len(targets))
+            if draws < first.count:
+                points = [self._task.points(first.outputs, draws, seed) for seed in range(len(weights))]
+                sampler = gaussians.sampler(torch.stack(points))
+            moments, targets = moments.select(slice(count)), targets[:count]
+            for rows in chunks(count, gaussians.rows_for(draws)):
+                self._parts.append((gaussians.draws(moments.select(rows), sampler), targets[rows]))
+        self._rows = sum(len(targets) for _, targets in self._parts)
+        # Measured from T = 1, an over-confident ensemble would spend its slack on noise and lose accuracy.
+        self._baseline = self._nll(plain)
+        self._tried: dict[float, tuple[Scaling, float]] = {}
+
+    def widest(self, nll_slack: float, limit: float) -> Scaling:
+        """Return the largest spread up to `limit`, with the temperature that suits it."""
+        from scipy.optimize import brentq
+
+        def excess(log_spread: float) -> float:
+            if log_spread not in self._tried:
+                self._tried[log_spread] = self._with_best_temperature(math.exp(log_spread))
+            return math.log((self._tried[log_spread][1] + 1e-12) / ((1 + nll_slack) * self._baseline + 1e-12))
+
+        # Bracket the boundary in steps from a spread of 1, then close in on it.
+        low, lowest, highest = 0.0, math.log(_NARROWEST), math.log(limit)
+        while excess(low) <= 0 and low < highest:
+            low = min(low + 1, highest)
+        high = low
+        while excess(low) > 0 and low > lowest:
+            high, low = low, max(low - 1, lowest)
+        if excess(low) > 0:
+            return self._plain
+        if low < high:
+            excess(brentq(excess, low, high, xtol=1e-2))
+        return self._tried[max(tried for tried in self._tried if low <= tried <= high and excess(tried) <= 0)][0]
+
+    def _with_best_temperature(self, spread: float) -> tuple[Scaling, float]:
+        """Search within a factor of 2 of the plain ensemble's, and return the NLL too."""
+        from scipy.optimize import minimize_scalar
+
+        def scaling(log_temperature: float) -> Scaling:
+            return replace(self._plain, spread=spread, temperature=math.exp(log_temperature))
+
+        def prior(log_temperature: float) -> float:
+            return float(penalty(torch.tensor(log_temperature, dtype=torch.float64))) / self._rows
+
+        middle = math.log(self._plain.temperature)
+        found = minimize_scalar(
+            lambda t: self._nll(scaling(t)) + prior(t),
+            bounds=(middle - math.log(2), middle + math.log(2)),
+            method="bounded",
+            options={"xatol": 1e-2},
+        )
+        return scaling(found.x), found.fun - prior(found.x)
+
+    def _nll(self, scaling: Scaling) -> float:
+        scaling = scaling.to(self._parts[0][0].mean)
+        terms = [self._task.nll(scaling(part), self._weights, targets).sum(1) for part, targets in self._parts]
+        return max(float(torch.cat(terms).cpu().double().mean()), 0.0)
