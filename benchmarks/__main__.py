@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .datasets import Store
 
-NAMES = ("speed", "scale", "suite", "tables", "paper")
+NAMES = ("speed", "scale", "suite", "pretrained", "tables", "paper")
 
 
 def main() -> None:

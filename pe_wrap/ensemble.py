@@ -136,8 +136,8 @@ class ProbabilisticEnsemble(nn.Module):
         Args:
             val_data: At least 20 rows that the models were not trained on. Without targets they only rank novelty,
                 and the predictions stay as they are.
-            nll_slack: Widens the posterior until the held-out NLL exceeds its best by this share. If None, the share
-                is 0.005 and the spread at most 1. Regression ignores it.
+            nll_slack: Widens the posterior until the held-out NLL exceeds temperature scaling's by this share. If
+                None, it may cost 0.25%, and the spread is at most 1. Regression ignores it.
             class_bias: Whether each class or label may get a bias, which can change `labels`. Pass False if the
                 held-out rows' class shares are not those of real use.
             foreign: At least 10 rows of a kind to flag. They set the weights of novelty's signals.
@@ -348,8 +348,8 @@ def _stage(state: State) -> str:
         notes += [f"novelty calibrated, {'probabilities' if fit.task.discrete else 'noise'} not calibrated (no labels)"]
     else:
         notes += [f"calibrated, spread={scaling.spread:.3g}, temperature={scaling.temperature:.3g}"]
-        if scaling.shift is not None:
-            bias = [f"{value:+.2f}" for value in (scaling.shift / scaling.temperature).tolist()]
+        if scaling.bias is not None:
+            bias = [f"{value:+.2f}" for value in scaling.bias.tolist()]
             ends = f"{min(bias, key=float)} to {max(bias, key=float)}"
             notes += [f"bias=[{', '.join(bias)}]" if len(bias) <= 10 else f"bias from {ends}"]
         if noise := calibration.noise:

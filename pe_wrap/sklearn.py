@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 
 from .data.batches import batches
 from .ensemble import ProbabilisticEnsemble, parts_of
+from .passes.fit import fit
 from .predictive.prediction import Prediction
 from .tasks import TASKS
 
@@ -155,7 +156,8 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
         pe, (runner, state) = self.ensemble, parts_of(self.ensemble)
         if state.fit is None:
             options = replace(state.options, task=state.options.task or "classification", structure="diag")
-            pe = ProbabilisticEnsemble(replace(runner, unpack=None), replace(state, options=options)).fit(rows[:2])
+            runner = replace(runner, unpack=None)
+            pe = ProbabilisticEnsemble(runner, fit(runner, replace(state, options=options), rows[:2]))
         return _columns(self._check_task(pe))
 
 

@@ -121,7 +121,7 @@ def test_a_new_pickle_names_only_public_classes_and_holds_no_hashes_of_rows():
     classifier, _, features, probs = Watching(io.BytesIO(file.getvalue())).load()
     assert torch.equal(classifier.ensemble.predict(features).probs, probs)
     assert {module for module, _ in named if module.startswith("pe_wrap")} == {"pe_wrap", "pe_wrap.sklearn"}
-    assert all(tensor.is_floating_point() for tensor in tensors)
+    assert not any(tensor.dtype == torch.long for tensor in tensors)
 
 
 @pytest.mark.parametrize("change", [lambda m: m[0].weight.data.add_(1), lambda m: m.__setitem__(1, torch.nn.Tanh())])

@@ -107,12 +107,10 @@ def test_the_same_model_twice_warns():
 
 def test_an_unfitted_ensemble_says_to_fit(tmp_path):
     pe = wrap(mlp())
-    uses = (pe.predict, pe, pe.features, lambda x: pe.sample(x, 1), lambda x: pe.calibrate((x, Y)))
+    uses = (pe.predict, pe, pe.features, lambda x: pe.sample(x, 1), lambda x: pe.refine_weights((x, Y)))
     for use in (*uses, lambda _: pe.save(tmp_path / "pe"), lambda _: pe.members[0].to_laplace()):
         with pytest.raises(RuntimeError, match=r"Call fit\(train_data\)"):
             use(X)
-    with pytest.raises(ValueError, match="pass train_data too"):
-        wrap(mlp(), None, (X, Y))
 
 
 def test_a_prediction_explains_the_fields_that_it_lacks():

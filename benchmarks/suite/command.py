@@ -19,11 +19,11 @@ def run(store: Store, cases: Sequence[str] | None, seeds: Sequence[int] | None, 
     for name in cases or CASES:
         for seed in range(CASES[name].seeds):
             if not seeds or seed in seeds:
-                ours.setdefault(name, {})[str(seed)] = results.of_pe_wrap(store, name, seed)
+                ours.setdefault(name, {})[str(seed)] = results.of_pe_wrap(store, name, seed, write_baseline)
     if not ours:
         raise SystemExit("None of these cases has such a seed. Seeds are 0, 1 and 2; pretrained networks have only 0.")
     if write_baseline:
-        results.write_baseline(ours)
+        return results.write_baseline(ours)
     baseline, means = results.read_baseline(), {}
     for name, runs in ours.items():
         means[name] = _mean([figures | results.of_peers(store, name, int(seed)) for seed, figures in runs.items()])

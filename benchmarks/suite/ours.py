@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from torch import Tensor
@@ -15,12 +14,11 @@ from .metrics import Figures, aurocs, quality
 
 def measure(case: Case) -> Figures:
     """Fit, calibrate and predict. The case may be whole or `heads_only`."""
-    start = time.perf_counter()
-    pe = ProbabilisticEnsemble.from_models(case.models, _data(case.train), _data(case.val), progress=False)
+    pe = ProbabilisticEnsemble.from_models(case.models, as_data(case.train), as_data(case.val), progress=False)
     out = {name: pe.predict(batches(x)) for name, x in {"test": case.test[0], **case.foreign}.items()}
     test, y = out["test"], case.test[1]
     figures = _intervals(test, y) if case.task == "regression" else quality(test.probs, y)
-    figures |= {"flagged": _percent(test.novelty > 0.95), "seconds": time.perf_counter() - start}
+    figures |= {"flagged": flagged(test.novelty)}
     if case.task == "regression":
         figures["NLL"] = evaluate(pe, case.test).to_dict()["test"]["pe_wrap"]["nll"]
     return {
@@ -30,7 +28,13 @@ def measure(case: Case) -> Figures:
     }
 
 
-def _data(rows: Labelled) -> Any:
+def flagged(novelty: Tensor) -> float:
+    """Return the percentage above 0.95."""
+    return _percent(novelty > 0.95)
+
+
+def as_data(rows: Labelled) -> Any:
+    """Return labelled rows in a form that pe_wrap takes."""
     x, y = rows
     return rows if isinstance(x, Tensor) else list(batches(x | {"labels": y}))
 

@@ -14,9 +14,9 @@ Means = dict[str, Figures]
 Column = dict[tuple[str, str], float]
 """One method's values, by case and figure."""
 
-_CALIBRATORS = ("pe_wrap", "0.1", "plain", "temperature", "vector", "matrix", "laplace-torch")
+_CALIBRATORS = ("pe_wrap", "0.1", "plain", "temperature", "vector", "matrix", "laplace-torch", "300 rows alone")
 _DETECTORS = (
-    *("novelty_score", "0.1 novelty_score", "epistemic", "0.1 epistemic"),
+    *("novelty_score", "0.1 novelty_score", "10 foreign rows", "300 rows alone", "epistemic", "0.1 epistemic"),
     *("plain entropy", "plain MI", "plain variance", "Laplace entropy", "Laplace MI"),
     *("Mahalanobis", "unit Mahalanobis", "relative Mahalanobis", "KNN", "ViM", "energy", "fDBD"),
 )
@@ -30,21 +30,19 @@ def show(means: Means) -> None:
     if regressors := {name: figures for name, figures in means.items() if name not in classifiers}:
         _regression(regressors)
     _detection(means, list(classifiers))
-    rows = [
-        [
-            _label(name),
-            *(_cell(f.get(m, {}).get("flagged"), 1) for m in ("pe_wrap", "0.1")),
-            f"{f['pe_wrap']['seconds']:.0f}",
-        ]
-        for name, f in means.items()
-    ]
-    table(
-        "Test rows with `novelty > 0.95`, in %, and the time to fit and predict",
-        ["", "pe_wrap", "0.1", "seconds"],
-        rows,
-    )
+    _false_alarms(means)
+    rows = [[_label(n), k, f"{v:+.1f}"] for n, f in means.items() for k, v in f["other kinds"].items()]
+    table("What ten foreign rows of one kind do to the AUROC of another", ["", "shown → scored", "change"], rows)
     if any(CASES[name].twin for name in means):
         print("\n† A probe with its backbone put back. Summaries leave it out.")
+
+
+def _false_alarms(means: Means) -> None:
+    methods = ("pe_wrap", "0.1", "10 foreign rows", "300 rows alone")
+    columns = [_column(means, method, "flagged") for method in methods]
+    rows = [[_label(name), *(_cell(c.get((name, "flagged")), 1) for c in columns)] for name in means]
+    rows.append(["mean", *(_cell(mean(c[key] for key in _counted(c)) if c else None, 1) for c in columns)])
+    table("Test rows with `novelty > 0.95`, in %", ["", *methods], rows)
 
 
 def _calibration(means: Means) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pe_wrap
 
 from ..datasets import Store
-from . import detectors, laplace, ours, scaling
+from . import detectors, laplace, ours, scaling, scarce
 from .heads import heads_only
 from .metrics import Figures
 from .registry import CASES
@@ -33,9 +33,13 @@ def source_hash() -> str:
     return digest.hexdigest()[:12]
 
 
-def of_pe_wrap(store: Store, name: str, seed: int) -> Figures:
-    """Return the imported pe_wrap's figures, on the whole networks."""
-    return _kept(store, f"pe_wrap-{source_hash()}", name, seed, lambda: ours.measure(CASES[name](store, seed)))
+def of_pe_wrap(store: Store, name: str, seed: int, defaults_only: bool) -> Figures:
+    """Return the imported pe_wrap's figures, on the whole networks. Release 0.1 has its defaults only."""
+    case = functools.cache(lambda: CASES[name](store, seed))
+    found = _kept(store, f"pe_wrap-{source_hash()}", name, seed, lambda: ours.measure(case()))
+    if defaults_only:
+        return found
+    return found | _kept(store, f"scarce-{source_hash()}", name, seed, lambda: scarce.measure(case()))
 
 
 def of_peers(store: Store, name: str, seed: int) -> Figures:
@@ -53,11 +57,11 @@ def read_baseline() -> Runs:
 
 
 def write_baseline(runs: Runs) -> None:
-    """Put these runs of pe_wrap into the baseline, without their times, and keep its other runs."""
+    """Put these runs of pe_wrap into the baseline, and keep its other runs."""
     baseline = read_baseline()
     for name, seeds in runs.items():
         for seed, figures in seeds.items():
-            rounded = {m: {k: round(v, 5) for k, v in row.items() if k != "seconds"} for m, row in figures.items()}
+            rounded = {m: {k: round(v, 5) for k, v in row.items()} for m, row in figures.items()}
             baseline.setdefault(name, {})[seed] = rounded
     cases = (
         f'  "{name}": {{\n' + ",\n".join(f'    "{seed}": {json.dumps(run)}' for seed, run in seeds.items()) + "\n  }"

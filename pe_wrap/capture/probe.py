@@ -28,20 +28,20 @@ _CANDIDATES = 6
 """How many of the last layers are tried for one output."""
 
 
-def find_head(source: Source, call: Call, name: str | None) -> Head:
+def find_head(source: Source, call: Call, name: str | None, where: str) -> Head:
     """Return the head that explains the model's output, or raise an error that says why none does."""
     source.feeder.forget()
     with borrowed_randomness():
         if (common_length(call) or 0) > _ROWS:
             # Not every batch can be cut (a graph, a fixed batch size), so the whole one has the last word.
             with suppress(ValueError):
-                return _Probe(source, take_rows(call, slice(_ROWS))).find(name)
-        return _Probe(source, call).find(name)
+                return _Probe(source, take_rows(call, slice(_ROWS)), where).find(name)
+        return _Probe(source, call, where).find(name)
 
 
 class _Probe:
-    def __init__(self, source: Source, call: Call) -> None:
-        self.source, self.call, self.label = source, call, source.label
+    def __init__(self, source: Source, call: Call, where: str) -> None:
+        self.source, self.call, self.label, self.where = source, call, source.label, where
         self.feeding = Feeding(cast=not self._takes_own_types(), clone=True)
         output, self.survey = self._run(lambda _: Survey(source.model))
         self.outputs = {path: t for path, t in float_outputs(output) if t.ndim or not path}
@@ -142,7 +142,7 @@ class _Probe:
                 "pair, not a list of single rows."
             )
         if not tape.output.isfinite().all() or result.isnan().any():
-            raise ValueError(f"{self.label} gave NaN or infinity on batch 0 of the data. Check its inputs and weights.")
+            raise ValueError(f"{self.label} gave NaN or infinity on {self.where}. Check its inputs and weights.")
         squeezed = result.ndim == 0 or (
             result.ndim == 1 and len(tape.output) == 1 and tape.output.shape[tape.axis] > 1 and len(result) > 1
         )

@@ -35,6 +35,7 @@ def _from_1(tensors: dict[str, Tensor], old: dict[str, Any]) -> Stored:
         calibration["signals"] = {"epistemic": 1.0, "distance": 2.0}
     return tensors, {
         "options": old["options"],
+        "tensors": [],
         "members": members,
         "fit": old["task"] and fit,
         "calibration": calibration,

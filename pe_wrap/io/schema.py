@@ -61,6 +61,7 @@ def encode(state: State) -> tuple[Tensors, str]:
         "fit": fit and _encode_fit(tensors, fit),
         "calibration": calibration and _encode_calibration(tensors, calibration),
     }
+    description["tensors"] = sorted(tensors)
     return {name: tensor.contiguous() for name, tensor in tensors.items()}, json.dumps(description)
 
 
@@ -142,7 +143,7 @@ def _encode_calibration(tensors: Tensors, calibration: Calibration) -> dict[str,
     for name, noise in (("noise", calibration.noise), ("plain_noise", calibration.plain_noise)):
         described[name] = _encode_noise(tensors, f"calibration.{name}", noise)
     for name, scaling in (("scaling", calibration.scaling), ("wide", calibration.wide)):
-        _put(tensors, f"calibration.{name}", scaling, ("shift",))
+        _put(tensors, f"calibration.{name}", scaling, ("bias",))
         described[name] = {"spread": scaling.spread, "temperature": scaling.temperature}
     tensors |= {f"calibration.novelty.{signal.name}": signal.surprise for signal in novelty.signals}
     _put(tensors, "calibration.novelty", novelty, ("rank", "classes"))
@@ -185,6 +186,8 @@ class _Reader:
 
 
 def _decode(tensors: Tensors, description: dict[str, Any]) -> State:
+    if absent := set(description["tensors"]) - tensors.keys():
+        raise ValueError(f"{min(absent)} is missing")
     options = arguments.shared_options(**{name: description["options"][name] for name in _OPTIONS})
     saved, read = description["members"], _Reader(tensors, N=len(description["members"]))
     weights = read("mixture_weights", "N")
@@ -243,7 +246,7 @@ def _decode_noise(read: _Reader, prefix: str, saved: dict[str, Any] | None) -> N
 def _decode_calibration(read: _Reader, saved: dict[str, Any]) -> Calibration:
     noise, plain = (_decode_noise(read, f"calibration.{name}", saved[name]) for name in ("noise", "plain_noise"))
     scaling, wide = (
-        Scaling(saved[name]["spread"], saved[name]["temperature"], read.optional(f"calibration.{name}.shift", "C"))
+        Scaling(saved[name]["spread"], saved[name]["temperature"], read.optional(f"calibration.{name}.bias", "C"))
         for name in ("scaling", "wide")
     )
     prefix, slope = "calibration.novelty", saved["length_slope"]

@@ -4,40 +4,42 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-
-from ..base.minimising import minimise
 
 DEFAULTS = {
     "epistemic": 1.0,
     "weak_evidence": 0.5,
-    "between_classes": 2.0,
-    "feature_distance": 1.25,
-    "feature_pattern": 2.5,
-    "early_layer": 0.25,
+    "between_classes": 1.5,
+    "feature_distance": 1.15,
+    "feature_pattern": 2.25,
+    "early_layer": 0.1,
     "distance": 2.0,
 }
-_LEAST = 0.2
-"""The share of its default that a signal keeps, for the kinds of foreign rows that were not shown."""
-_PULL = 1.0
+_CANDIDATES = 2000
+_ROWS = 2000
+_TRUSTED = 30
+"""The most foreign rows that count as evidence. More would leave no weight for the kinds that were not shown."""
 _DAMPED = 8.0
 
 
 def learnt_weights(names: Sequence[str], ordinary: Tensor, foreign: Tensor) -> list[float]:
-    """Fit a class-balanced logistic regression to the (rows, signals) surprises, pulled towards the defaults.
+    """Average many candidate weights, each by how high it ranks the foreign rows among the ordinary ones.
 
-    The weights add up to what the defaults do.
+    Both are (rows, signals) surprises. The best candidate alone would follow the noise of ten rows. The result adds up
+    to what the defaults do.
     """
     defaults = torch.tensor([DEFAULTS[name] for name in names], dtype=torch.float64)
-    shares, count = defaults / defaults.sum(), min(len(foreign), 100)
-    ordinary, foreign = (s.clamp(max=_DAMPED) + (s - _DAMPED).clamp(min=0).log1p() for s in (ordinary, foreign))
-
-    def loss(x: Tensor) -> Tensor:
-        weights, offset = x[1:], x[0]
-        fit = F.softplus(ordinary @ weights + offset).mean() + F.softplus(-foreign @ weights - offset).mean()
-        return count * fit + _PULL * (weights - shares).square().sum() / 2
-
-    bounds = [(-np.inf, np.inf), *[(0, np.inf)] * len(names)]
-    weights = minimise(loss, F.pad(shares, (1, 0)), bounds)[0][1:] + 1e-3 * shares
-    return (defaults.sum() * (_LEAST * shares + (1 - _LEAST) * weights / weights.sum())).tolist()
+    prior = 2 * defaults / defaults.sum() + 1 / len(names)
+    candidates = torch.from_numpy(np.random.default_rng(0).dirichlet(prior.numpy(), _CANDIDATES))
+    usual, odd = (
+        candidates @ (s[:_ROWS].clamp(max=_DAMPED) + (s[:_ROWS] - _DAMPED).clamp(min=0).log1p()).T
+        for s in (ordinary, foreign)
+    )
+    usual = usual.sort(1).values
+    # The share of ordinary rows above each foreign one, with an exponential tail through the top twentieth.
+    top = usual[:, -max(10, usual.shape[1] // 20) :]
+    start, length = top[:, :1], (top.mean(1, keepdim=True) - top[:, :1]).clamp(min=1e-2)
+    above = 1 - torch.searchsorted(usual, odd.minimum(start)).double() / (usual.shape[1] + 1)
+    log_roots = (above.log() - (odd - start).clamp(min=0) / length) / 2
+    merit = -min(len(foreign), _TRUSTED) * log_roots.logsumexp(1)
+    return (defaults.sum() * merit.softmax(0) @ candidates).tolist()

@@ -6,8 +6,8 @@ from ..base.checks import warn
 from ..base.features import HeadFeatures
 from ..base.precision import CPU, without_autocast
 from ..base.rows import ALL, Layout, take
+from ..predictive.temperature import own_probs
 from ..state.records import State
-from ..tasks import Draws
 from .batch import Seen
 from .runner import Runner, computing
 
@@ -19,13 +19,14 @@ class ConfidenceCheck:
 
     def __init__(self) -> None:
         self._batches: list[list[HeadFeatures]] = []
-        self._room = _ROWS
+        self._room, self._targets = _ROWS, list[torch.Tensor]()
 
     def add(self, seen: Seen) -> None:
         """Look at a batch."""
         if self._room and len(rows := seen.rows):
             rows = rows[:: -(-len(rows) // self._room)]
             layout, self._room = Layout((len(rows),), -1), self._room - len(rows)
+            self._targets += [] if seen.targets is None else [seen.targets[rows]]
             self._batches.append(
                 [HeadFeatures(take(f.mean, rows), None, layout, f.phi(rows, torch.float64, CPU)) for f in seen.features]
             )
@@ -37,13 +38,16 @@ class ConfidenceCheck:
             return
         mixture = runner.mixture(state)
 
-        def confidence(draws: Draws) -> torch.Tensor:
-            probs = task.summarise(draws, mixture.weights)["probs"]
-            return probs.amax(1) if task.coupled else torch.maximum(probs, 1 - probs).mean(1)
-
         with computing(), without_autocast(runner.device):
-            parts = (mixture.draws(mixture.gaussians.moments(batch, ALL, False)) for batch in self._batches)
-            own, ours = torch.cat([torch.stack([confidence(d.plain()), confidence(d)], 1) for d in parts]).mean(0)
+            parts = [mixture.draws(mixture.gaussians.moments(batch, ALL, False)) for batch in self._batches]
+            plain, wide = (
+                torch.cat([own_probs(task, draws, mixture.weights) for draws in some]).cpu()
+                for some in ([part.plain() for part in parts], parts)
+            )
+        # Models that are sure and wrong deserve the doubt.
+        if sum(map(len, self._targets)) == len(plain) and (plain - torch.cat(self._targets)).abs().amax(1).mean() > 0.2:
+            return
+        own, ours = ((p.amax(1) if task.coupled else torch.maximum(p, 1 - p)).mean().item() for p in (plain, wide))
         if own - ours > max(0.08, 2 * (1 - own)):
             warn(
                 f"The models give their own training rows a mean confidence of {own:.2f}, and the posterior only "

@@ -136,7 +136,7 @@ def _enough(samples: list[Sample | None], name: str, needed: int, kind: str) -> 
     found = [sample for sample in samples if sample is not None]
     if (rows := sum(sample.moments.mean.shape[1] for sample in found)) < needed:
         raise ValueError(
-            f"{name} has {rows} {kind}rows, and at least {needed} are needed"
+            f"{name} has {rows if rows or kind else 'no'} {kind}rows, and at least {needed} are needed"
             f"{'; several hundred are better' * (needed == MIN_ROWS)}. If it is an iterator, it may have been used up."
         )
     return found

@@ -91,7 +91,7 @@ class Reader:
 
     def _find_heads(self, batch: Batch) -> list[Head]:
         pairs = list(zip(self.sources, (member.options for member in self.pending), strict=True))
-        heads = [find_head(source, batch.call, own.head) for source, own in pairs]
+        heads = [find_head(source, batch.call, own.head, batch.where) for source, own in pairs]
         check_size(self.sources, heads, self.options.structure)
         return [with_taps(s, batch.call, head, own.novelty_layers) for (s, own), head in zip(pairs, heads, strict=True)]
 

@@ -20,7 +20,7 @@ from .scaling import Scaling
 from .spread import WIDEST, Search
 from .temperature import fit_scaling, own_probs
 
-_SLACK = 0.005
+_SLACK = 0.0025
 """The share of the held-out NLL that the posterior may cost by default."""
 _NOVELTY_SLACK = 0.02
 
@@ -51,7 +51,7 @@ def calibrate(
         plain = replace(before.scaling, spread=0.0)
         own = [own_probs(first.task, plain(_plain(sample.moments)), weights) for sample in samples]
         search = Search([(*sample[:2], probs) for sample, probs in zip(samples, own, strict=True)], weights, plain)
-        calibration = replace(calibration, wide=search.widest(_NOVELTY_SLACK, WIDEST))
+        calibration = replace(calibration, wide=search.widest((1 + _NOVELTY_SLACK) * search.nll(plain), WIDEST))
 
     def signals(some: Sequence[Sample]) -> dict[str, Tensor]:
         mixtures = [(Mixture(sample.gaussians, weights, calibration), sample.moments) for sample in some]
@@ -86,15 +86,21 @@ def _with_targets(samples: Sequence[Sample], weights: Tensor, calibration: Calib
     ):
         warn(f"In the held-out rows: {suspicion}")
     if task.discrete:
-        search = Search(parts, weights, fit_scaling(task, mean, weights, targets, recipe.class_bias))
-        scaling = search.widest(*((_SLACK, 1.0) if recipe.nll_slack is None else (recipe.nll_slack, WIDEST)))
-        return replace(calibration, scaling=scaling, wide=search.widest(_NOVELTY_SLACK, WIDEST), labelled=True)
+        plain, unbiased = fit_scaling(task, mean, weights, targets, recipe.class_bias)
+        search = Search(parts, weights, plain)
+        # A slack is measured from temperature scaling, since from T = 1 an over-confident ensemble would spend it on
+        # noise. But a bias that gains much must not be given back.
+        best = search.nll(plain)
+        scaled = min(search.nll(unbiased), (1 + _NOVELTY_SLACK) * best)
+        limits = ((1 + _SLACK) * best, 1.0) if recipe.nll_slack is None else ((1 + recipe.nll_slack) * scaled, WIDEST)
+        scaling, wide = search.widest(*limits), search.widest((1 + _NOVELTY_SLACK) * scaled, WIDEST)
+        return replace(calibration, scaling=scaling, wide=wide, labelled=True)
     offsets = torch.cat([gaussians.draws(moments).offsets for gaussians, moments, _ in parts], dim=1)
     setting = Setting(*map(torch.cat, zip(*(moments.setting(weights) for _, moments, _ in parts), strict=True)))
     draws = Draws(mean, offsets, variance if variance.shape[2] else None)
-    spread, noise, plain = task.held_out_noise(draws, setting, weights, targets)
+    spread, noise, constant = task.held_out_noise(draws, setting, weights, targets)
     return replace(
-        calibration, noise=noise, plain_noise=plain, scaling=Scaling(spread), wide=Scaling(spread), labelled=True
+        calibration, noise=noise, plain_noise=constant, scaling=Scaling(spread), wide=Scaling(spread), labelled=True
     )
 
 

@@ -15,20 +15,20 @@ from .temperature import penalty
 
 WIDEST = 30.0
 _NARROWEST = 1e-5
-_ENTRIES = 2**27
-"""The most deviations that the search keeps. With many classes it uses fewer rows, and then fewer points."""
-_ROWS = 2000
+_ROWS, _POINTS, _ENTRIES, _MAX_ENTRIES = 2000, 40, 2**23, 2**27
+"""Beyond `_ENTRIES` deviations the search uses fewer rows and points, down to these."""
 
 
 class Search:
-    """Finds the largest spread whose held-out NLL is within a slack of that of `plain`, which has spread 0."""
+    """Finds the largest spread whose held-out NLL is within a limit, starting from `plain`, which has spread 0."""
 
     def __init__(self, parts: Sequence[tuple[Gaussians, Moments, Tensor]], weights: Tensor, plain: Scaling) -> None:
         first, available = parts[0][0], sum(len(targets) for *_, targets in parts)
         self._task, self._weights, self._plain = first.task, weights, plain
         size = len(weights) * first.outputs
         share = min(1, max(_ROWS, _ENTRIES // (size * first.count)) / available)
-        draws = min(first.count, max(4, int(_ENTRIES / (size * share * available))))
+        each = size * share * available
+        draws = int(min(first.count, max(_POINTS, _ENTRIES / each), max(4, _MAX_ENTRIES / each)))
         self._parts: list[tuple[Draws, Tensor]] = []
         for gaussians, moments, targets in parts:
             sampler, count = None, math.ceil(share * len(targets))
@@ -39,18 +39,16 @@ class Search:
             for rows in chunks(count, gaussians.rows_for(draws)):
                 self._parts.append((gaussians.draws(moments.select(rows), sampler), targets[rows]))
         self._rows = sum(len(targets) for _, targets in self._parts)
-        # Measured from T = 1, an over-confident ensemble would spend its slack on noise and lose accuracy.
-        self._baseline = self._nll(plain)
         self._tried: dict[float, tuple[Scaling, float]] = {}
 
-    def widest(self, nll_slack: float, limit: float) -> Scaling:
-        """Return the largest spread up to `limit`, with the temperature that suits it."""
+    def widest(self, nll: float, limit: float) -> Scaling:
+        """Return the largest spread up to `limit` whose NLL is at most `nll`, with the temperature that suits it."""
         from scipy.optimize import brentq
 
         def excess(log_spread: float) -> float:
             if log_spread not in self._tried:
                 self._tried[log_spread] = self._with_best_temperature(math.exp(log_spread))
-            return math.log((self._tried[log_spread][1] + 1e-12) / ((1 + nll_slack) * self._baseline + 1e-12))
+            return math.log((self._tried[log_spread][1] + 1e-12) / (nll + 1e-12))
 
         # Bracket the boundary in steps from a spread of 1, then close in on it.
         low, lowest, highest = 0.0, math.log(_NARROWEST), math.log(limit)
@@ -77,14 +75,15 @@ class Search:
 
         middle = math.log(self._plain.temperature)
         found = minimize_scalar(
-            lambda t: self._nll(scaling(t)) + prior(t),
+            lambda t: self.nll(scaling(t)) + prior(t),
             bounds=(middle - math.log(2), middle + math.log(2)),
             method="bounded",
             options={"xatol": 1e-2},
         )
         return scaling(found.x), found.fun - prior(found.x)
 
-    def _nll(self, scaling: Scaling) -> float:
+    def nll(self, scaling: Scaling) -> float:
+        """Return the mean over the rows."""
         scaling = scaling.to(self._parts[0][0].mean)
         terms = [self._task.nll(scaling(part), self._weights, targets).sum(1) for part, targets in self._parts]
         return max(float(torch.cat(terms).cpu().double().mean()), 0.0)
