@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.passes import held_out
+from pe_wrap.passes import reservoir
 
 from .problems import problem
 
@@ -52,6 +52,8 @@ def main(rank, folder):
     train, val = shard(case.train, (0, 40, 80, 120), rank), shard(case.val, (0, 300, 600, 1000), rank)
     pe = wrap(case.models, train, val, process_group=group)
 
+    results["no training rows"] = summary(wrap(case.models, val_data=val, process_group=group), case)
+
     def spoilt(data):
         return (data[0] * torch.nan, data[1]) if rank == 1 else data
 
@@ -65,7 +67,7 @@ def main(rank, folder):
     wrapped = [torch.nn.parallel.DistributedDataParallel(model) for model in case.models]
     if rank == 0:  # Any collective call would be out of step with the other ranks.
         results["alone"] = summary(wrap(wrapped, case.train, case.val), case)
-    held_out.MAX_ROWS = 200
+    reservoir.MAX_ROWS = 200
     results["capped"] = summary(pe.calibrate(val), case)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.barrier()

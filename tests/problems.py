@@ -95,3 +95,49 @@ def exact(model, data, **options):
     """Wrap one model so that it can be compared with the oracle."""
     defaults = {"structure": "full", "prior_precision": 2.0, "draws_per_member": 4096}
     return ProbabilisticEnsemble.from_models(model, data, **defaults | options)
+
+
+def exact_model(classes=4):
+    """Return a linear model, and a function that draws rows whose labels come from it as it is now."""
+    model = nn.Linear(8, classes).requires_grad_(False)
+    model.weight.normal_(0, 0.4), model.bias.zero_()
+    truth = copy.deepcopy(model)
+
+    def draw(count):
+        x = torch.randn(count, 8)
+        return x, torch.multinomial(truth(x).softmax(1), 1)[:, 0]
+
+    return model, draw
+
+
+class Net(nn.Module):
+    """A module from a function `run(self, x)` and its parts."""
+
+    def __init__(self, run, **parts):
+        super().__init__()
+        self.run = run
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+class Tagger(nn.Module):
+    def __init__(self, outputs=4):
+        super().__init__()
+        self.table, self.layers = nn.Embedding(200, 16, padding_idx=0), mlp(outputs, 12, 16)
+
+    def forward(self, input_ids, attention_mask=None):
+        return self.layers(self.table(input_ids))
+
+
+def sentences(count, pad=-100, length=24, words=150):
+    mask = torch.arange(length) < torch.randint(3, 21, (count, 1))
+    labels = torch.randint(4, (count, length)).masked_fill(~mask, pad)
+    ids = torch.randint(1, words, (count, length)) * mask
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def flagged(ranks):
+    return float((ranks > 0.95).float().mean())

@@ -1,4 +1,4 @@
-"""Calibration on held-out rows, and novelty."""
+"""Calibration of probabilities on held-out rows."""
 
 import pytest
 import torch
@@ -7,11 +7,11 @@ from scipy.optimize import minimize_scalar
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.passes import held_out
-from pe_wrap.predictive import calibration
+from pe_wrap.passes import held_out, reservoir
+from pe_wrap.predictive import spread
 
 from .oracle import assert_close
-from .problems import TASKS, mlp, problem, rows
+from .problems import TASKS, exact_model, mlp, problem, rows, trained
 
 
 def nll(task, probs, y):
@@ -34,7 +34,7 @@ def test_the_spread_uses_up_the_slack(task):
     pe, (x, y), spreads = case.wrap(), case.val, []
     baseline = temperature_scaled(task, case.models, x, y)
     for slack in (0.005, 0.02, 0.2):
-        spreads.append(pe.calibrate(case.val, nll_slack=slack).spread)
+        spreads.append(pe.calibrate(case.val, nll_slack=slack, class_bias=False).spread)
         assert nll(task, pe.predict(x).probs, y) / baseline == pytest.approx(1 + slack, abs=0.004)
     assert spreads == sorted(set(spreads))
 
@@ -90,8 +90,8 @@ def test_too_few_rows_are_refused():
     case = problem()
     with pytest.raises(ValueError, match="val_data has 19 labelled rows, and at least 20"):
         case.wrap().calibrate(tuple(column[:19] for column in case.val))
-    with pytest.raises(ValueError, match="no targets in batch 0 of val_data"):
-        case.wrap().calibrate(case.val[0])
+    with pytest.raises(ValueError, match="val_data has 19 rows, and at least 20"):
+        case.wrap().calibrate(case.val[0][:19])
     with pytest.raises(ValueError, match="nll_slack"):
         case.wrap().calibrate(case.val, nll_slack=-1)
 
@@ -117,40 +117,99 @@ def test_identical_held_out_rows_still_give_finite_novelty():
 
 
 def test_the_capped_sample_is_uniform(monkeypatch):
-    monkeypatch.setattr(held_out, "MAX_ROWS", 1500)
+    monkeypatch.setattr(reservoir, "MAX_ROWS", 1500)
     case, (x, y) = problem(), rows("classification", 20_000, 3)
     order = x.norm(dim=1).argsort()
     pe = case.wrap().calibrate((x[order], y[order]))
-    assert len(held_out.read_held_out(*pe._parts, (x, y), "data", True).targets) == 1500
+    assert len(held_out.read_held_out(*pe._parts, (x, y), "data", True, True).samples[0].targets) == 1500
     assert pe.predict(x).novelty.mean() == pytest.approx(0.5, abs=0.03)
 
 
 def test_a_search_on_fewer_points_finds_about_the_same_spread(monkeypatch):
     case = problem()
-    expected = case.wrap(calibrated=True).spread
-    monkeypatch.setattr(calibration, "_SEARCH_ENTRIES", 1000 * 9 * 16)
-    assert case.wrap(calibrated=True).spread == pytest.approx(expected, rel=0.25)
+    expected = case.wrap().calibrate(case.val, nll_slack=0.02).spread
+    monkeypatch.setattr(spread, "_MAX_ENTRIES", 1000 * 9 * 16)
+    assert case.wrap().calibrate(case.val, nll_slack=0.02).spread == pytest.approx(expected, rel=0.25)
 
 
-def test_the_distance_is_a_class_centred_mahalanobis_distance():
-    case = problem(double=True)
-    pe, model, x = (
-        case.wrap(calibrated=True),
-        case.models[1],
-        torch.cat([case.test[0][:5], 9 * case.test[0][:2]]).double(),
+@pytest.mark.parametrize("task", TASKS[:3])
+def test_the_default_is_no_worse_than_temperature_scaling_on_new_rows(task):
+    case = problem(task)
+    pe = case.wrap(calibrated=True)
+    assert pe.spread <= 1
+    assert nll(task, pe.predict(case.test[0]).probs, case.test[1]) < 1.01 * temperature_scaled(
+        task, case.models, *case.test
     )
-    with torch.no_grad():
-        train, phi = (F.pad(model[:2](inputs.double()), (0, 1), value=1) for inputs in (case.train[0], x))
-        shares, probs = model(case.train[0].double()).softmax(1), model(x).softmax(1)
-    centres = shares.T @ train / shares.sum(0)[:, None]
-    within = torch.einsum("nc,nci,ncj->ij", shares, train[:, None] - centres, train[:, None] - centres) / len(train)
-    precision = (within + 0.01 * within.diag().mean() * torch.eye(10)).inverse()
-    squared = torch.einsum("nc,nci,ij,ncj->n", probs, phi[:, None] - centres, precision, phi[:, None] - centres)
-    expected = squared / phi.square().sum(1).clamp(max=4 * train.square().sum(1).mean())
-    found = (
-        pe._parts[0]
-        .mixture(pe._parts[1])
-        .gaussians.moments(pe.features(x)._batches[0], slice(7), True)
-        .signals[1, :, 0]
-    )
-    assert_close(found, expected.log(), 1e-5)
+
+
+def test_a_model_that_is_exactly_right_is_left_almost_alone():
+    model, draw = exact_model()
+    pe, (x, _) = ProbabilisticEnsemble.from_models(model, draw(5000), draw(5000)), draw(500)
+    out = pe.predict(x)
+    assert "bias" not in repr(pe)
+    assert (out.probs - model(x).softmax(1)).abs().mean() < 0.01
+    assert out.epistemic.sum() < 0.02 * out.total.sum()
+
+
+def test_a_known_temperature_and_bias_are_recovered_and_shown():
+    model, draw = exact_model()
+    offset = torch.tensor([1.5, -0.5, 0.0, -1.0])
+    train, val, (x, _) = draw(2000), draw(20_000), draw(500)
+    truth = model(x).softmax(1)
+    model.weight *= 3
+    model.bias += 3 * offset
+    pe = ProbabilisticEnsemble.from_models(model, train, val)
+    assert pe.temperature == pytest.approx(3, rel=0.04)
+    shown = [float(value) for value in repr(pe).split("bias=[")[1].split("]")[0].split(",")]
+    assert shown == pytest.approx((-offset).tolist(), abs=0.08)
+    assert (pe.predict(x).probs - truth).abs().max() < 0.03
+    assert (pe.sample(x, 2000).softmax(-1).mean(0) - truth).abs().max() < 0.03
+    assert (pe(x).exp() - truth).abs().max() < 0.03
+    pe.calibrate(val, class_bias=False)
+    assert "bias" not in repr(pe)
+    assert (pe.predict(x).labels == model(x).argmax(1)).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_model_trained_with_a_pos_weight_gets_its_base_rate_back(outputs):
+    model, x = torch.nn.Linear(4, outputs).requires_grad_(False), torch.randn(9000, 4)
+    model.weight.normal_(0, 0.5), model.bias.fill_(-3.0)
+    y = model(x).sigmoid().bernoulli()
+    model.bias += 2.5
+    pe = ProbabilisticEnsemble.from_models(model, (x[:2000], y[:2000]), (x[2000:6000], y[2000:6000]))
+    found = pe.predict(x[6000:]).probs[:, -outputs:].mean(0)
+    assert found.tolist() == pytest.approx(y[6000:].mean(0).tolist(), abs=0.02)
+
+
+def test_a_class_without_a_held_out_row_keeps_its_probability():
+    model, draw = exact_model()
+    (x, y), (new, _) = draw(400), draw(2000)
+    pe = ProbabilisticEnsemble.from_models(model, draw(2000), (x[y != 3], y[y != 3]))
+    assert pe.predict(new).probs[:, 3].mean() > 0.7 * model(new).softmax(1)[:, 3].mean()
+
+
+def test_later_calibrations_keep_what_the_user_asked_for():
+    model, draw = exact_model()
+    train, val = draw(500), draw(2000)
+    model.bias[0] = 2
+    pe = ProbabilisticEnsemble.from_models(model, train).calibrate(val, class_bias=False)
+    assert "bias" not in repr(pe.add(exact_model()[0], train, val).refine_weights(val))
+    assert "bias" in repr(pe.calibrate(val))
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_targets_of_other_rows_warn(task):
+    case = problem(task)
+    with pytest.warns(UserWarning, match="do not seem to match the rows"):
+        case.wrap().calibrate((case.val[0], case.val[1].flip(0)))
+
+
+def test_a_posterior_far_less_sure_than_its_model_warns_until_it_is_calibrated():
+    y = torch.arange(300) % 3
+    x = 6 * torch.eye(4)[y] + 0.3 * torch.randn(300, 4)
+    model = trained(mlp(hidden=16), "classification", x, y)
+    model[2].weight.data *= 4
+    with pytest.warns(UserWarning, match="mean confidence of 1.00, and the posterior only"):
+        ProbabilisticEnsemble.from_models(model, (x, y))
+    pe = ProbabilisticEnsemble.from_models(model, (x[:150], y[:150]), (x[150:], y[150:]))
+    assert pe.predict(x).probs.amax(1).mean() > 0.98

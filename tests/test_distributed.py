@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from pe_wrap import ProbabilisticEnsemble
+
 from .distributed_worker import SETTINGS, summary
 from .oracle import assert_close
 from .problems import problem
@@ -68,3 +70,10 @@ def test_ranks_agree_on_a_capped_sample(ranks):
     assert_same(ranks[1]["capped"], ranks[0]["capped"])
     assert_same(ranks[2]["capped"], ranks[0]["capped"])
     assert not torch.equal(ranks[0]["capped"]["novelty"], ranks[0]["after failures"]["novelty"])
+
+
+def test_ranks_agree_without_training_rows(ranks):
+    case = problem(double=True)
+    assert_same(ranks[1]["no training rows"], ranks[0]["no training rows"])
+    alone = summary(ProbabilisticEnsemble.from_models(case.models, val_data=case.val), case)
+    assert (ranks[0]["no training rows"]["novelty"] - alone["novelty"]).abs().mean() < 0.05

@@ -124,7 +124,8 @@ def test_the_graph_matches_predict(exported, name, suffix):
     )
     for number, batch in enumerate(batches):
         found, expected = np.load(folder / f"{name}{suffix}.{number}.npz"), pe.predict(batch)
-        assert set(found) == fields | (set() if name == "steps" else {"novelty", "novelty_score"})
+        fields |= set() if name == "steps" else {"novelty", "novelty_score"}
+        assert set(found) == fields | ({"example_novelty"} if name == "tokens" else set())
         for field, value in found.items():
             np.testing.assert_allclose(
                 value, getattr(expected, field), rtol=1e-4, atol=1e-4, err_msg=field, strict=True
@@ -183,11 +184,11 @@ def test_a_process_killed_while_exporting_leaves_the_earlier_file(tmp_path):
     torch.save(problem().wrap(), tmp_path / "pe")
     (tmp_path / "model.pt2").write_bytes(b"earlier")
     code = (
-        "import os, signal, sys, torch\n"
-        "def die(program, path):\n"
-        "    path.write_bytes(b'half a file')\n"
+        "import os, pathlib, signal, sys, torch\n"
+        "def die(path, content):\n"
+        "    path.write_text('half a file')\n"
         "    os.kill(os.getpid(), signal.SIGKILL)\n"
-        "torch.export.save = die\n"
+        "pathlib.Path.write_bytes = die\n"
         "torch.load(sys.argv[1], weights_only=False).export(sys.argv[2], torch.ones(2, 4))\n"
     )
     assert (
