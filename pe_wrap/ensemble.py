@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .base import checks
-from .capture.source import Source
-from .data.calls import Call, Unpack
+from .capture.source import Source, sources_of
+from .data.calls import Call, Collate, Unpack
 from .data.indexed import Indexed
 from .io import pickles, storage
 from .io.export import export
@@ -60,7 +60,11 @@ class ProbabilisticEnsemble(nn.Module):
         *,
         task: str | None = None,
         head: str | Sequence[str | None] | None = None,
+        backbone: nn.Module | None = None,
+        member_axis: int | None = None,
         unpack: Unpack | None = None,
+        collate_fn: Collate | None = None,
+        ignore_index: int = -100,
         variance: str | None = None,
         novelty_layers: Sequence[str] | Sequence[Sequence[str] | None] | None = None,
         structure: str = "kron",
@@ -82,8 +86,14 @@ class ProbabilisticEnsemble(nn.Module):
             val_data: Rows that the models never saw. Without them there is no calibration and no `novelty`.
             task: "classification", "binary", "multilabel" or "regression". Read from the first batch if None.
             head: The name of the last layer, or one for each model. Found if None.
+            backbone: A module that runs once a batch. Its output is every model's input.
+            member_axis: If a model returns several members, the axis that they lie on: 0 for a list or a tuple. For one
+                such model, the options that are given for each model are given for each of its members.
             unpack: A function from a batch to `(inputs, targets)`, for unusual batches. `inputs` is a tensor, a tuple
                 of arguments or a dict of keywords.
+            collate_fn: A function from a list of examples to a batch, or a Hugging Face tokenizer, for data given as a
+                Dataset or as a list of examples such as strings.
+            ignore_index: The label of a row, token or pixel that does not count.
             variance: For regression members that also predict their noise, the form that it has: "var", "log_var",
                 "std", "log_std", "softplus_var" or "softplus_std". They return `(mean, noise)`, or one tensor with
                 the means first.
@@ -101,14 +111,27 @@ class ProbabilisticEnsemble(nn.Module):
             progress: Whether to show a bar. If None, it shows on long work in a terminal or a notebook.
         """
         found = arguments.model_list(models)
-        shared = arguments.shared_options(task, variance, structure, backend, draws_per_member, seed, batch_size)
-        if unpack is not None and not callable(unpack):
-            raise TypeError(f"unpack must be a function from a batch to (inputs, targets); got {unpack!r}.")
-        own = arguments.member_options(head, prior_precision, prior_mean, novelty_layers, len(found))
-        state = State(shared, tuple(MemberState(index, 1.0, given) for index, given in enumerate(own)))
-        weights = None if mixture_weights is None else checks.shares("mixture_weights", mixture_weights, len(found))
-        sources = tuple(Source(model, index, shared.variance) for index, model in enumerate(found))
-        pe = cls(Runner(sources, unpack, progress, Ranks(process_group)), state.weighted(weights))
+        if backbone is not None:
+            arguments.check_model(backbone, "The backbone")
+        own_axis = (member_axis, ignore_index, backbone is not None)
+        shared = arguments.shared_options(
+            task, variance, structure, backend, draws_per_member, seed, batch_size, *own_axis
+        )
+        for name, function, job in (
+            ("unpack", unpack, "a batch to (inputs, targets)"),
+            ("collate_fn", collate_fn, "a list of examples to a batch"),
+        ):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function from {job}; got {checks.brief(function)}.")
+        inside = member_axis is not None and len(found) == 1
+        count = arguments.members_listed(head, prior_precision, mixture_weights) if inside else len(found)
+        own = arguments.member_options(head, prior_precision, prior_mean, novelty_layers, count)
+        state = State(shared, tuple(MemberState(0 if inside else i, 1.0, given) for i, given in enumerate(own)))
+        weights = None if mixture_weights is None else checks.shares("mixture_weights", mixture_weights, count)
+        runner = Runner(
+            sources_of(found, shared.variance, backbone), unpack, collate_fn, progress, Ranks(process_group)
+        )
+        pe = cls(runner, state.weighted(weights))
         return pe if train_data is None and val_data is None else pe.fit(train_data, val_data)
 
     def fit(self, train_data: Any, val_data: Any = None) -> Self:
@@ -243,10 +266,12 @@ class ProbabilisticEnsemble(nn.Module):
 
         def grow(runner: Runner, state: State) -> Parts:
             index = len(runner.sources)
-            arguments.check_model(model, index, [source.given for source in runner.sources])
+            arguments.check_model(model, f"Member {index}", [source.given for source in runner.sources])
             if state.calibration is not None and val_data is None:
                 raise ValueError("A new member changes the calibration. Pass val_data, so that it can be done again.")
-            runner = replace(runner, sources=(*runner.sources, Source(model, index, state.options.variance)))
+            runner = replace(
+                runner, sources=(*runner.sources, Source(model, index, state.options.variance, runner.backbone))
+            )
             grown = fit.add(runner, state, MemberState(index, 1.0, own), train_data)
             before = state.calibration
             recipe, labelled = (before.recipe, before.labelled or None) if before else (Recipe(), None)
@@ -260,10 +285,17 @@ class ProbabilisticEnsemble(nn.Module):
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], models: nn.Module | Iterable[nn.Module], *, unpack: Unpack | None = None
+        cls,
+        path: str | os.PathLike[str],
+        models: nn.Module | Iterable[nn.Module],
+        *,
+        backbone: nn.Module | None = None,
+        unpack: Unpack | None = None,
+        collate_fn: Collate | None = None,
     ) -> Self:
-        """Read a file that `save` wrote. `models` must have the same weights, in the same order."""
-        return cls(*storage.load(cls.from_models(models, unpack=unpack)._parts[0], path))
+        """Read a file that `save` wrote. The modules must have the same weights, and the models the same order."""
+        blank = cls.from_models(models, backbone=backbone, unpack=unpack, collate_fn=collate_fn)
+        return cls(*storage.load(blank._parts[0], path))
 
     def export(self, path: str | os.PathLike[str], example: Any) -> None:
         """Write models, posteriors and calibration as one graph that runs without pe_wrap.
@@ -298,7 +330,7 @@ class ProbabilisticEnsemble(nn.Module):
         for source in self._parts[0].sources:
             device = source.first_weight.device
             if (target := fn(torch.empty(0, device=device)).device) != device:
-                source.given.to(target)
+                source.model.to(target)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -329,7 +361,8 @@ class ProbabilisticEnsemble(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy the models. Unlike a pickle, the twin keeps the process group and the check for training rows."""
         twin, (runner, state) = memo.setdefault(id(self), type(self).__new__(type(self))), self._parts
-        sources = tuple(Source(copy.deepcopy(s.given, memo), s.index, s.variance) for s in runner.sources)
+        models, backbone = copy.deepcopy(([source.given for source in runner.sources], runner.backbone), memo)
+        sources = sources_of(models, state.options.variance, backbone)
         parts = replace(runner, sources=sources, unpack=copy.deepcopy(runner.unpack, memo)), replace(state)
         twin.__setstate__(copy.deepcopy(self._attributes(), memo) | {"_parts": parts})
         return twin

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from .base.checks import warn
+from .capture.borrowing import unwrap
 from .io import pickles
 from .passes.accumulator import prior_mean
 from .passes.runner import Runner
@@ -25,8 +26,8 @@ class Member:
 
     @property
     def head_name(self) -> str:
-        """The name of the layer that has the posterior, inside any DataParallel or `torch.compile` wrapper."""
-        return self._member.fitted.head.layer.name
+        """The name of the layer, or layers, with the posterior, inside any DataParallel or `torch.compile` wrapper."""
+        return self._member.fitted.head.name
 
     @property
     def prior_precision(self) -> float:
@@ -60,11 +61,11 @@ class Member:
             )
 
     def __repr__(self) -> str:
-        name, fitted = type(self._runner.sources[self._member.source].model).__name__, self._member.learnt
+        name, fitted = type(unwrap(self.model)).__name__, self._member.learnt
         if fitted is None:
             return f"Member({name})"
         return (
-            f"Member({name}, head={self.head_name!r} {fitted.component.width - (fitted.head.layer.bias is not None)}→"
+            f"Member({name}, head={self.head_name!r} {fitted.component.width - fitted.head.has_bias}→"
             f"{fitted.head.outputs}, prior_precision={self.prior_precision:.3g}, "
             f"novelty_layers={[tap.layer for tap in fitted.head.taps]})"
         )

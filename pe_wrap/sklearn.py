@@ -87,11 +87,11 @@ class _Estimator(BaseEstimator):
     def _check_task(self, pe: ProbabilisticEnsemble) -> ProbabilisticEnsemble:
         state = parts_of(pe)[1]
         task, head = state.fitted.task, state.members[0].fitted.head
-        if task.discrete != self._discrete or head.position_axes != 1:
+        if task.discrete != self._discrete or head.position_axes != 1 or head.arranged:
             suitable = " or ".join(name for name, other in TASKS.items() if other.discrete == self._discrete)
             raise ValueError(
                 f"{type(self).__name__} needs an ensemble with one result a row, for {suitable}; "
-                f"this one is for {task.name} and has outputs with {head.ndim} axes."
+                f"this one is for {task.name} and has outputs with {head.ndim + len(head.arranged[1:])} axes."
             )
         return pe
 

@@ -20,7 +20,7 @@ def auroc(pe, ordinary, foreign):
 
 
 def distances(train, new, shares, probs):
-    """Return the expected squared distance from the classes, and the one under a single Gaussian. Rows are in layers."""
+    """Return the expected squared distance from the classes, and the one under a single Gaussian."""
     widths, train, new = [layer.shape[1] for layer in train], torch.cat(train, 1), torch.cat(new, 1)
     centres = shares.T @ train / shares.sum(0)[:, None]
     within = torch.einsum("nc,nci,ncj->ij", shares, train[:, None] - centres, train[:, None] - centres) / len(train)

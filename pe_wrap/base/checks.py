@@ -12,11 +12,17 @@ import torch
 from torch import Tensor
 
 
+def brief(value: Any) -> str:
+    """Write a value, or an error's text, short enough for a message."""
+    text = str(value) if isinstance(value, Exception) else repr(value)
+    return text if len(text) <= 300 else f"{text[:240]} ... {text[-55:]}"
+
+
 def choice(name: str, value: Any, choices: Iterable[str]) -> str:
     """Accept one of `choices`."""
     choices = list(choices)
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {brief(value)}.")
     return value
 
 
@@ -24,7 +30,7 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
     """Accept an integer from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
-        raise ValueError(f"{name} must be an integer {bounds}; got {value!r}.")
+        raise ValueError(f"{name} must be an integer {bounds}; got {brief(value)}.")
     return int(value)
 
 
@@ -32,7 +38,7 @@ def number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     """Accept a finite number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high or math.isinf(value):
         bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-        raise ValueError(f"{name} must be a finite number {bounds}; got {value!r}.")
+        raise ValueError(f"{name} must be a finite number {bounds}; got {brief(value)}.")
     return float(value)
 
 
@@ -43,7 +49,7 @@ def numbers(name: str, value: Any) -> Tensor:
     try:
         return torch.from_numpy(np.array(value, dtype=np.float64, order="C"))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold only numbers, in a regular shape: {error}.") from None
+        raise ValueError(f"{name} must hold only numbers, in a regular shape: {brief(error)}.") from None
 
 
 def per_model(name: str, value: Any, models: int) -> list[Any]:
@@ -63,7 +69,7 @@ def shares(name: str, value: Any, models: int) -> Tensor:
     if weights.shape != (models,):
         raise ValueError(f"{name} needs one entry for each of the {models} models; got shape {tuple(weights.shape)}.")
     if not (weights.isfinite().all() and (weights >= 0).all() and weights.sum() > 0):
-        raise ValueError(f"{name} must be finite, not negative and not all zero; got {weights.tolist()}.")
+        raise ValueError(f"{name} must be finite, not negative and not all zero; got {brief(weights.tolist())}.")
     return weights / weights.sum()
 
 

@@ -1,5 +1,6 @@
 """Walks over the lists, tuples and dicts in which tensors travel."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -23,7 +24,7 @@ def is_table(value: Any) -> bool:
 def to_tensor(array: Any) -> Tensor:
     """Convert an array or a table of numbers, sharing its memory where torch can."""
     if isinstance(array, Tensor):
-        return array
+        return plain(array)
     values = np.asarray(array)
     if values.dtype.kind not in "biuf":
         try:
@@ -34,6 +35,17 @@ def to_tensor(array: Any) -> Tensor:
                 "Encode them as they were for training."
             ) from None
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+
+
+def is_subclass(tensor: Tensor) -> bool:
+    """Tell whether it is an ordinary tensor in a class that adds metadata, as MONAI's and fastai's do."""
+    kind = type(tensor)
+    return kind not in (Tensor, torch.nn.Parameter) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Leave out such metadata."""
+    return Tensor.as_subclass(tensor, Tensor) if is_subclass(tensor) else tensor
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -69,6 +81,21 @@ def leaves(value: Any) -> Iterator[Any]:
 def tensors(value: Any) -> list[Tensor]:
     """List the tensors inside the containers, in order."""
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """Return the attributes of an object that carries a batch, such as a dataclass or a graph."""
+    if isinstance(record, Tensor | torch.nn.Module | type) or is_array(record):
+        return {}
+    if dataclasses.is_dataclass(record):
+        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    named = record.to_dict() if hasattr(type(record), "to_dict") else getattr(record, "__dict__", {})
+    return dict(named) if any(map(is_array, leaves(named))) else {}
+
+
+def tensors_inside(value: Any) -> list[Tensor]:
+    """List the tensors inside the containers and inside such objects."""
+    return tensors([value, *map(fields_of, leaves(value))])
 
 
 def common_length(value: Any) -> int | None:

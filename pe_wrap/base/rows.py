@@ -23,6 +23,8 @@ class Layout(NamedTuple):
     """The output's shape without the axis of the classes: (B,), (B, T) or (B, H, W)."""
     axis: int | None
     """The axis of the classes. None if the output has one value a position and no axis for it."""
+    arranged: tuple[int, ...] = ()
+    """The last axes, if the outputs are spread over several, as a forecast's steps and series are."""
 
     @classmethod
     def of(cls, output: Tensor, axis: int | None) -> Layout:
@@ -32,7 +34,11 @@ class Layout(NamedTuple):
     def shape(self, channels: int) -> tuple[int, ...]:
         """Return the shape that `restore` gives to (rows, channels)."""
         at = len(self.positions) if self.axis in (None, -1) else self.axis
-        return (*self.positions[:at], channels, *self.positions[at:])
+        return (*self.positions[:at], *(self.arranged or (channels,)), *self.positions[at:])
+
+    def rows(self, values: Tensor, channels: int) -> Tensor:
+        """Undo `restore`."""
+        return as_rows(values.reshape(self._replace(arranged=()).shape(channels)), self.axis or -1)
 
     def by_example(self, values: Tensor) -> Tensor:
         """Arrange (rows, K) as (examples, positions, K)."""
@@ -40,10 +46,12 @@ class Layout(NamedTuple):
 
     def restore(self, values: Tensor) -> Tensor:
         """Arrange (rows,) or (rows, C) as the model's output is arranged."""
+        if self.arranged and values.ndim > 1:
+            values = values.unflatten(1, (*self.arranged[:-1], -1))
         if len(self.positions) == 1:
             return values
         arranged = values.reshape(*self.positions, *values.shape[1:])
-        return arranged if values.ndim == 1 or self.axis is None else arranged.movedim(-1, self.axis)
+        return arranged if values.ndim == 1 or self.axis in (None, -1) else arranged.movedim(-1, self.axis or 0)
 
 
 def as_rows(tensor: Tensor, axis: int | None) -> Tensor:
@@ -56,6 +64,19 @@ def take(tensor: Tensor, rows: Rows) -> Tensor:
     if isinstance(rows, Tensor):  # Indexing would copy them to the device too, and wait for it.
         rows = rows.to(tensor.device, non_blocking=tensor.is_cuda)
     return tensor if rows is ALL else tensor[rows]
+
+
+def indices(rows: Rows, of: Tensor) -> Tensor:
+    """Return the numbers of these rows of a tensor, on its device."""
+    if isinstance(rows, Tensor):
+        return rows.to(of.device, non_blocking=of.is_cuda)
+    bounds = (of.shape[0],) if rows is ALL else rows.indices(len(of))
+    return torch.arange(*bounds, device=of.device)
+
+
+def sampled(count: int, most: int) -> Rows:
+    """Select at most so many rows, evenly spaced."""
+    return ALL if count <= most else torch.linspace(0, count - 1, most, dtype=torch.float64).long()
 
 
 def moved(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

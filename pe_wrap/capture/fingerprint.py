@@ -1,5 +1,6 @@
 """Notices that a model has changed since its posterior was fitted."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,14 +9,35 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..base.nested import leaves
+from .backbone import Chained
+
 _SAMPLED = 16
 """Entries compared in each tensor outside the head."""
 
 
-def digest(model: nn.Module) -> str:
-    """Hash the shapes and values of all weights, whatever their names, device and floating-point type."""
+def digests(models: Iterable[nn.Module]) -> list[str]:
+    """Hash each model's weights, and those of a module that occurs several times only once."""
+
+    @functools.cache
+    def of(model: nn.Module) -> str:
+        if isinstance(model, Chained):
+            return of(model.backbone) + of(model._own)
+        packed = _packed(model)
+        return _hash(tensor for _, tensor in _weights(model)) + (f"+{_hash(packed)}" if packed else "")
+
+    return list(map(of, models))
+
+
+def matches(found: str, saved: str) -> bool:
+    """Compare two digests. Those of format version 1 leave out packed quantised weights."""
+    return saved in (found, found.partition("+")[0])
+
+
+def _hash(weights: Iterable[Tensor]) -> str:
+    """Take in shapes and values, whatever the device and the floating-point type."""
     hasher = hashlib.sha256()
-    for _, tensor in _weights(model):
+    for tensor in weights:
         hasher.update(repr(tuple(tensor.shape)).encode())
         for part in _dense(tensor).reshape(-1).split(2**20):
             values = part.cpu()
@@ -45,16 +67,16 @@ class Sentinel:
         self._model = model
         self._known: WeakKeyDictionary[Fingerprint, tuple[_View, str, list[Tensor]]] = WeakKeyDictionary()
 
-    def take(self, head: Collection[Tensor], known_digest: str | None = None) -> Fingerprint:
-        """Return the fingerprint of the model as it is now."""
-        fingerprint = Fingerprint(known_digest or digest(self._model), _kinds(self._model.modules()))
+    def take(self, head: Collection[Tensor], digest: str) -> Fingerprint:
+        """Return the fingerprint of the model as it is now, given its digest."""
+        fingerprint = Fingerprint(digest, _kinds(self._model.modules()))
         self._remember(fingerprint, {name for name, t in _weights(self._model) if any(t is part for part in head)})
         return fingerprint
 
     def modules(self, fingerprint: Fingerprint, head: Callable[[], Collection[Tensor]]) -> list[nn.Module] | None:
         """Return the model's modules, or None if it has changed."""
         if fingerprint not in self._known:
-            if digest(self._model) != fingerprint.digest:
+            if not matches(digests([self._model])[0], fingerprint.digest):
                 return None
             now = self.take(head(), fingerprint.digest)
             view, kinds, expected = self._known[now]
@@ -126,7 +148,26 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in model.named_modules():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield f"{prefix}.{name}", tensor
+                yield from ((f"{prefix}.{name}", part) for part in _inner(tensor))
+
+
+def _inner(tensor: Tensor) -> list[Tensor]:
+    """Return the tensors that hold the values of a quantised subclass, or else the tensor itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in _inner(getattr(tensor, name))]
+
+
+def _packed(model: nn.Module) -> list[Tensor]:
+    """Return the weights of torch's quantised modules, which are neither parameters nor buffers."""
+
+    def unpacked(value: object) -> list[Tensor]:
+        if isinstance(value, torch.ScriptObject):
+            return [tensor for leaf in leaves(value.__getstate__()) for tensor in unpacked(leaf)]
+        return [value] if isinstance(value, Tensor) else []
+
+    values = (value for module in model.modules() for value in vars(module).values())
+    return [tensor for value in values if isinstance(value, torch.ScriptObject) for tensor in unpacked(value)]
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -142,6 +183,7 @@ def _sample(tensor: Tensor) -> Tensor:
     """View up to `_SAMPLED` entries spread along the tensor's diagonal, the same ones in any memory format."""
     count = min(_SAMPLED, max(tensor.shape, default=1))
     steps = [(size - 1) // max(count - 1, 1) for size in tensor.shape]
+    tensor = tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
     return tensor.as_strided((count,), (sum(a * b for a, b in zip(steps, tensor.stride(), strict=True)),))
 
 

@@ -1,43 +1,17 @@
 """What kind of torch call a `TorchFunctionMode` is looking at."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from ..base.nested import is_subclass, plain
 
 Function = Callable[..., Any]
 
-LAYERS: dict[Function, int] = {F.linear: -1, torch.conv1d: 1, torch.conv2d: 1, torch.conv3d: 1}
-"""The functions that can be a head, with the axis that holds their channels."""
-
-_LAYER_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16"})
 _IN_PLACE = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow"))
-
-
-class LayerCall(NamedTuple):
-    """The arguments of a linear layer or a convolution."""
-
-    features: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    pointwise: bool
-    """Whether it applies one matrix at every position, as a linear layer and a plain 1×1 convolution do."""
-
-
-def layer_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> LayerCall:
-    """Read the arguments of a call of one of `LAYERS`."""
-    given = dict(zip(_LAYER_ARGUMENTS, args, strict=False), **kwargs)
-    weight = given["weight"]
-    pointwise = weight.ndim == 2 or (
-        weight.ndim > 2
-        and all(size == 1 for size in weight.shape[2:])
-        and given.get("groups", 1) == 1
-        and _all_equal(given.get("stride", 1), 1)
-        and (isinstance(given.get("padding"), str) or _all_equal(given.get("padding", 0), 0))
-    )
-    return LayerCall(given["input"], weight, given.get("bias"), pointwise)
 
 
 def name_of(function: Function) -> str:
@@ -54,5 +28,12 @@ def overwritten(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any
     return args[0] if in_place and args and isinstance(args[0], Tensor) else None
 
 
-def _all_equal(value: Any, expected: int) -> bool:
-    return all(item == expected for item in (value if isinstance(value, tuple | list) else [value]))
+def before_cast(tensor: Tensor, known: Iterable[Tensor]) -> Tensor:
+    """Return the known tensor that `as_subclass`, which no mode sees, made this one from. Or else return it."""
+    if not is_subclass(tensor):
+        return tensor
+    own = plain(tensor)
+    aliases = (
+        other for other in known if other.layout == torch.strided and other.untyped_storage() is own.untyped_storage()
+    )
+    return next((other for other in aliases if other.shape == own.shape and other.stride() == own.stride()), tensor)

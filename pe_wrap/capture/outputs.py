@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +27,43 @@ class Unexplained(Exception):
     """Why a layer does not explain a model's output. The probe and the source add the member and the remedy."""
 
 
+class Slot(NamedTuple):
+    """One of the members that a model returns together."""
+
+    axis: int
+    number: int
+    members: int
+
+    def pick(self, output: Any) -> Any:
+        """Return the output as this member alone would give it. What has no such axis is left out."""
+        if (members := _members_in(output, self.axis)) is None:
+            return {key: self.pick(item) for key, item in _children(output).items()}
+        if members != self.members:
+            return None
+        return output.select(self.axis, self.number) if isinstance(output, Tensor) else output[self.number]
+
+
+def count_members(output: Any, axis: int) -> int | None:
+    """Return the length of `axis` in the first part of the output that has one."""
+    children = _children(output)
+    inner = (count_members(children[key], axis) for key in sorted(children, key=lambda key: key not in MAIN_KEYS))
+    return _members_in(output, axis) or next(filter(None, inner), None)
+
+
+def is_list_of_alike(output: Any) -> bool:
+    """Tell whether `output` is a plain list or tuple whose items all hold tensors of the same shapes."""
+    if type(output) not in (list, tuple) or not output:
+        return False
+    first, *others = ([tensor.shape for _, tensor in float_outputs(item)] for item in output)
+    return bool(first) and all(shapes == first for shapes in others)
+
+
+def _members_in(output: Any, axis: int) -> int | None:
+    if isinstance(output, Tensor):
+        return output.shape[axis] if output.ndim > 1 and -output.ndim <= axis < output.ndim else None
+    return len(output) if axis == 0 and is_list_of_alike(output) else None
+
+
 def float_outputs(output: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     """Yield each floating-point tensor inside `output`, with the path to it."""
     if isinstance(output, Tensor):
@@ -42,7 +79,7 @@ def follow(output: Any, path: Path) -> Tensor:
     for key in path:
         output = _children(output).get(key)
     if not isinstance(output, Tensor):
-        raise Unexplained("the model returned its output in another container than on the first batch")
+        raise Unexplained("the model returned another container, or other members, than on the first batch")
     return output
 
 
@@ -62,8 +99,8 @@ def mean_and_noise(output: Any, path: Path, axis: int) -> tuple[Tensor, Tensor]:
 
 
 def _children(output: Any) -> Mapping[Any, Any]:
-    if isinstance(output, Mapping):
-        return output
+    if isinstance(output, Mapping | Tensor):
+        return {} if isinstance(output, Tensor) else output
     if isinstance(output, tuple) and hasattr(output, "_asdict"):
         return output._asdict()
     if isinstance(output, tuple | list):

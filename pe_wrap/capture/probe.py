@@ -1,186 +1,195 @@
-"""Finds a model's head on a few rows, and proves it by really changing the head's weights."""
+"""Finds, on a few rows, a model's main output and the layers that give it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
-from ..base.nested import common_length, map_leaves, take_rows
-from ..base.precision import CPU, without_autocast
+from ..base.checks import brief, warn
+from ..base.nested import common_length, take_rows, tensors_inside
 from ..base.randomness import borrowed_randomness
-from ..base.rows import ALL
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.conversion import Feeding, convert, needs_cast
 from .head import Head
-from .operations import Function
-from .outputs import MAIN_KEYS, Path, Unexplained, float_outputs
+from .linear import OWN, Layer
+from .outputs import MAIN_KEYS, Path, Slot, Unexplained, count_members, float_outputs, is_list_of_alike
+from .proof import MEMBERS_REMEDY, Proof, Several
 from .source import WRAP_REMEDY, Source
-from .survey import Layer, Survey
-from .tail import Tail
-from .tape import Tape
+from .survey import Survey
 
 _ROWS = 3
-_CANDIDATES = 6
-"""How many of the last layers are tried for one output."""
+_CANDIDATES = 256
+"""The most layers that can make up one head, and the most members of one model."""
 
 
-def find_head(source: Source, call: Call, name: str | None, where: str) -> Head:
-    """Return the head that explains the model's output, or raise an error that says why none does."""
+class Found(NamedTuple):
+    """A member's head, with the names of the weights that lead to it if the model holds several members."""
+
+    head: Head
+    upstream: set[str] | None
+    warning: str | None
+
+
+def find_heads(source: Source, call: Call, names: Sequence[str | None], axis: int | None, where: str) -> list[Found]:
+    """Return the head of each member along `axis`, or raise an error that says why the model has none."""
     source.feeder.forget()
     with borrowed_randomness():
+        found = None
         if (common_length(call) or 0) > _ROWS:
             # Not every batch can be cut (a graph, a fixed batch size), so the whole one has the last word.
             with suppress(ValueError):
-                return _Probe(source, take_rows(call, slice(_ROWS)), where).find(name)
-        return _Probe(source, call, where).find(name)
+                found = _Probe(source, take_rows(call, slice(_ROWS)), where).members(names, axis)
+        found = found or _Probe(source, call, where).members(names, axis)
+    if found[0].warning:
+        warn(found[0].warning)
+    return found
 
 
 class _Probe:
     def __init__(self, source: Source, call: Call, where: str) -> None:
         self.source, self.call, self.label, self.where = source, call, source.label, where
         self.feeding = Feeding(cast=not self._takes_own_types(), clone=True)
-        output, self.survey = self._run(lambda _: Survey(source.model))
-        self.outputs = {path: t for path, t in float_outputs(output) if t.ndim or not path}
-        if not self.outputs:
-            raise ValueError(
-                f"{self.label} returned {type(output).__name__}, with no floating-point tensor. {WRAP_REMEDY}"
-            )
+        self.output, self.survey = self._run(lambda fed: Survey(source.model, tensors_inside(fed)))
+        self.slot: Slot | None = None
+        self.outputs: dict[Path, Tensor] = {}
 
-    def find(self, name: str | None) -> Head:
+    def members(self, names: Sequence[str | None], axis: int | None) -> list[Found]:
+        count = 1 if axis is None else count_members(self.output, axis)
+        if count is None or count > _CANDIDATES or len(names) not in (1, count):
+            shapes = brief([tuple(tensor.shape) for _, tensor in float_outputs(self.output)])
+            wanted = f"the {len(names)} members that the options are for" if len(names) > 1 else "up to 256 members"
+            raise ValueError(f"{self.label} returns {shapes}, which does not have {wanted} along member_axis={axis}.")
+        found = []
+        for number in range(count):
+            self.slot = None if axis is None else Slot(axis, number, count)
+            with self.survey:
+                output = self.slot.pick(self.output) if self.slot else self.output
+            self.outputs = {path: t for path, t in float_outputs(output) if t.ndim or not path}
+            if not self.outputs:
+                kind = type(self.output).__name__
+                raise ValueError(f"{self.label} returned {kind}, with no floating-point tensor. {WRAP_REMEDY}")
+            name = names[number % len(names)]
+            head = replace(self._find(name), feeding=self.feeding._replace(clone=self.survey.writes_inputs))
+            layers = [part.layer for part in head.parts]
+            if self.source.backbone is not None and any(layer.weight.startswith("backbone.") for layer in layers):
+                raise ValueError(f"{self.label} has no head of its own: {head.name!r} is part of the backbone.")
+            warning = self._hidden_members(head) if name is None and axis is None else None
+            found.append(Found(head, self.survey.upstream(layers) if self.slot else None, warning))
+        return found
+
+    def _find(self, name: str | None) -> Head:
         paths = sorted(
             self.outputs, key=lambda p: MAIN_KEYS.index(p[-1]) if p and p[-1] in MAIN_KEYS else len(MAIN_KEYS)
         )
         if name is not None:
             return self._find_named(name, paths)
+        if len(paths) > 1 and paths[0][-1] == "loc" and not self._last_layers(paths[0]):
+            del paths[0]  # A forecaster's record of its input's mean.
         named = bool(paths[0]) and paths[0][-1] in MAIN_KEYS
         features = [] if named else [path for path in paths if self._is_features(path)]
-        # An embedding beside the logits and logits beside a second head that reads them look the same.
-        rivals = [head for path in features for head in self._passing(path, self._last_layers(path))[0]]
         path = next(path for path in paths if path not in features)
-        if not named and path and isinstance(path[-1], str) and self.source.variance is None:
-            others = [p for p in paths if p != path and p not in features]
-            rivals += [head for p in others for head in self._passing(p, self._last_layers(p))[0]]
-        head = self._choose(path, self._last_layers(path))
+        keyed = not named and path and isinstance(path[-1], str) and self.source.variance is None
+        head, rivals = self._choose(path), []
+        # An embedding beside the logits and logits beside a second head that reads them look the same.
+        for other in [p for p in paths if p != path] if keyed else features:
+            layers = self._last_layers(other)
+            if self.survey.is_pointwise(head.parts[0].layer):
+                layers = list(filter(self.survey.is_pointwise, layers))
+            with suppress(Unexplained):
+                rivals += [self._proof(other, layers).name] if layers else []
         if rivals:
-            raise self._several([*rivals, head], "returns the outputs of several layers")
+            raise self._several([*rivals, head.name], "returns the outputs of several layers")
         return head
 
     def _find_named(self, name: str, paths: list[Path]) -> Head:
         layers = self.survey.layers
         bare = name.removeprefix("_orig_mod.").removeprefix("module.").removeprefix("_orig_mod.")
         for wanted in (name, bare):
-            matches = [layer for layer in layers if wanted in (layer.name, layer.weight)]
+            matches = [layer for layer in layers if wanted in (layer.name, layer.weight.removeprefix(f"{OWN}."))]
             matches = matches or [layer for layer in layers if layer.name.startswith(f"{wanted}.")]
             if matches:
                 break
         else:
             raise ValueError(
-                f"{self.label} runs no linear layer or 1×1 convolution named {name!r}. "
+                f"{self.label} runs no linear layer or convolution named {brief(name)}. "
                 f"The last that it runs are {[layer.name for layer in layers[-5:]]}; pass one of those as head=."
             )
         for path in paths:
-            if last := [layer for layer in self._last_layers(path) if layer in matches]:
+            reaching = [*self._last_layers(path), *self.survey.pointwise_behind(self.outputs[path])]
+            if last := [layer for layer in dict.fromkeys(reaching) if layer in matches]:
+                with suppress(Unexplained):
+                    return self._proof(path, last)
+                with suppress(Unexplained):  # The layer may be one of several that are joined.
+                    if (head := self._proof(path, self._last_layers(path))).is_joined:
+                        return head
                 return self._choose(path, last)
         return self._choose(paths[0], [matches[-1]])
 
-    def _last_layers(self, path: Path) -> list[Layer | None]:
+    def _last_layers(self, path: Path) -> list[Layer]:
         return self.survey.last_layers(self.outputs[path])[:_CANDIDATES]
 
     def _is_features(self, path: Path) -> bool:
         tensor = self.outputs[path]
         return any(self.survey.feeds_a_layer_of(tensor, other) for other in self.outputs.values())
 
-    def _choose(self, path: Path, layers: list[Layer | None]) -> Head:
-        if not layers:
-            raise ValueError(
-                f"{self.label}: no linear layer or 1×1 convolution gives its output, so it has no head to put a "
-                f"posterior on. {WRAP_REMEDY}"
+    def _choose(self, path: Path, layers: list[Layer] | None = None) -> Head:
+        obstacle = None
+        if layers is None:
+            layers, obstacle = self._last_layers(path), self.survey.obstacle(self.outputs[path])
+            # A fixed upsampling or pooling after the head may itself be written as a convolution or a product.
+            behind = [layer for layer in self.survey.pointwise_behind(self.outputs[path]) if layer not in layers]
+            with suppress(Unexplained):
+                if behind:
+                    return self._proof(path, behind[:1])
+        try:
+            if not layers:
+                raise Unexplained("no linear layer or convolution gives its output, so it has no head")
+            return self._proof(path, layers)
+        except Several as error:
+            raise self._several(error.args, "combines several heads other than by a plain sum") from None
+        except Unexplained as error:
+            holder = self._holder(layers)
+            remedy = f"If it holds the members of an ensemble, pass model.{holder} in its place. " if holder else ""
+            raise ValueError(f"{self.label}: {obstacle or error}. {remedy}{WRAP_REMEDY}") from None
+
+    def _proof(self, path: Path, layers: list[Layer]) -> Head:
+        return Proof(self.source, self._run, Head((), path, slot=self.slot), layers, self.where).head()
+
+    def _several(self, names: Sequence[str], cause: str) -> ValueError:
+        listed = " and ".join(map(repr, names[:6]))
+        return ValueError(f"{self.label} {cause}, {listed}. Pass head= to say which one gets the posterior.")
+
+    def _holder(self, layers: Sequence[Layer]) -> str | None:
+        """Name a list of whole networks that each hold one of these layers."""
+        for name, module in self.source.model.named_modules():
+            if name and isinstance(module, nn.ModuleList) and len(module) > 1:
+                inner = [f"{name}.{index}." for index, child in enumerate(module) if any(child.children())]
+                if sum(any(layer.weight.startswith(prefix) for layer in layers) for prefix in inner) == len(module):
+                    return name.removeprefix(f"{OWN}.")
+        return None
+
+    def _hidden_members(self, head: Head) -> str | None:
+        """Say if the model looks like a whole ensemble, which would count as one member."""
+        if not head.is_joined and (holder := self._holder([part.layer for part in head.parts])):
+            return (
+                f"{self.label} adds up the networks in {holder!r}, and counts as one member. If they are members of "
+                f"an ensemble, pass model.{holder} in its place."
             )
-        heads, causes = self._passing(path, layers)
-        # An adapter such as LoRA adds its own branch to the layer that it wraps.
-        for head in heads:
-            owner, _, leaf = head.layer.name.rpartition(".")
-            if leaf == "base_layer" and all(other.layer.name.startswith(owner) for other in heads):
-                return head
-        if len(heads) > 1:
-            raise self._several(heads, "adds up several heads")
-        if not heads:
-            raise ValueError(f"{self.label}: {causes[0]}. {WRAP_REMEDY}")
-        return heads[0]
-
-    def _passing(self, path: Path, layers: list[Layer | None]) -> tuple[list[Head], list[str]]:
-        heads, causes = [], []
-        for layer in layers:
-            if layer is None:
-                causes.append(
-                    "its last linear layer uses a weight that is computed on each pass, as in a cosine head or under "
-                    "weight normalisation, so the output is not linear in the model's own weights"
-                )
-                continue
-            try:
-                heads.append(self._verify(path, layer))
-            except Unexplained as error:
-                causes.append(f"the layer {layer.name!r} does not explain the output: {error}")
-        return heads, causes
-
-    def _several(self, heads: list[Head], cause: str) -> ValueError:
-        names = " and ".join(repr(head.layer.name) for head in heads)
-        return ValueError(f"{self.label} {cause}, {names}. Pass head= to say which one gets the posterior.")
-
-    def _verify(self, path: Path, layer: Layer) -> Head:
-        head = Head(layer, path, ndim=0, axis=None, outputs=0)
-        weights = head.tensors(self.source.model)
-        output, tape = self._run(lambda _: Tape(weights[0]))
-        result, _ = self.source.main_output(output, tape, head)
-        if tape.output.ndim < 2:
-            raise ValueError(
-                f"{self.label}: the input of {layer.name!r} has no batch axis. Pass batches, a Dataset or an (X, y) "
-                "pair, not a list of single rows."
+        if not is_list_of_alike(self.output) or self.source.variance is not None:
+            return None
+        others = [layer for path in self.outputs if path[1:] == head.path[1:] for layer in self._last_layers(path)[:1]]
+        # A pair of differently named heads is a main and an auxiliary one, or a mean and its variance.
+        numbered = len({re.sub(r"\d", "", layer.name) for layer in others}) == 1
+        if len(set(others)) == len(self.output) > 1 and (numbered or len(others) > 2 or isinstance(self.output, list)):
+            return (
+                f"{self.label} returns {len(others)} outputs of one shape, and only that of {head.name!r} is used. "
+                f"{MEMBERS_REMEDY}: 0 for a list. Otherwise pass head={head.name!r}."
             )
-        if not tape.output.isfinite().all() or result.isnan().any():
-            raise ValueError(f"{self.label} gave NaN or infinity on {self.where}. Check its inputs and weights.")
-        squeezed = result.ndim == 0 or (
-            result.ndim == 1 and len(tape.output) == 1 and tape.output.shape[tape.axis] > 1 and len(result) > 1
-        )
-        shape = torch.Size([1]) + result.shape if squeezed else result.shape
-        with without_autocast(result.device):
-            head = Tail(tape, result, shape).measure(Head(layer, path, len(shape), None, 0))
-        self._change_weights(head, weights, output, tape)
-        return replace(head, feeding=self.feeding._replace(clone=self.survey.writes_inputs))
-
-    def _change_weights(self, head: Head, weights: list[Tensor], output: Any, tape: Tape) -> None:
-        """Check that the features predict the effect of a real change of the head's weights."""
-        before = self.source.read(output, tape, head)
-        generator = torch.Generator().manual_seed(0)
-        reach = 4 * (1 + float(tape.output.abs().max()))
-        # float16 overflows early, so the change must leave room for whatever scales the head's output.
-        reach *= min(1.0, torch.finfo(before.mean.dtype).max / (100 * (1 + float(before.mean.abs().max()))))
-        norm = float(tape.features.float().square().mean().sqrt()) * weights[0][0].numel() ** 0.5
-        sizes = (min(reach / norm, 1e3) if norm else 1.0, reach)
-        changed = [
-            weight + (size * torch.randn(weight.shape, generator=generator)).to(weight)
-            for weight, size in zip(weights, sizes, strict=False)
-        ]
-        swaps = {id(old): new for old, new in zip(weights, changed, strict=True)}
-        output, (tape, _) = self._run(lambda _: _both(Tape(changed[0]), _Swap(swaps)))
-        after = self.source.read(output, tape, head)
-        step = head.select(*changed) - head.select(*weights)
-        rows = ALL if len(before.mean) <= 1024 else torch.linspace(0, len(before.mean) - 1, 1024).long()
-        expected = before.phi(rows, torch.float64, CPU) @ step.T * head.scale_vector()
-        if after.mean.shape == before.mean.shape:
-            old, new = (features.mean[rows].cpu().double() for features in (before, after))
-            eps = max(torch.finfo(tensor.dtype).eps for tensor in (tape.output, before.mean))
-            allowed = max(8 * eps, 3e-3) * expected.abs().amax(0) + 4 * eps * (old.abs() + new.abs())
-            if ((new - old - expected).abs() <= allowed).all():
-                return
-        raise Unexplained(
-            "changing its weights does not move the output as a linear layer's would. The weights may be used "
-            "elsewhere too (tied embeddings), or the model may be random even in eval mode"
-        )
+        return None
 
     def _takes_own_types(self) -> bool:
         """Tell whether the model runs on floats of another type than its weights, as one that normalises them may."""
@@ -201,22 +210,5 @@ class _Probe:
         except Exception as error:
             raise ValueError(
                 f"{self.label} failed on the first batch, called as {self.call.describe()}: "
-                f"{type(error).__name__}: {error}\nIf those are not its inputs: {UNPACK_REMEDY}"
+                f"{type(error).__name__}: {brief(error)}\nIf those are not its inputs: {UNPACK_REMEDY}"
             ) from error
-
-
-class _Swap(TorchFunctionMode):
-    """Substitutes some tensors in every torch call of this thread, which leaves the model itself untouched."""
-
-    def __init__(self, swaps: dict[int, Tensor]) -> None:
-        self._swaps = swaps
-
-    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_leaves(lambda leaf: self._swaps.get(id(leaf), leaf), (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-@contextmanager
-def _both(outer: Tape, inner: _Swap) -> Iterator[tuple[Tape, _Swap]]:
-    with outer, inner:
-        yield outer, inner

@@ -1,7 +1,7 @@
-"""The steps between a head and the model's output, treated as a linear map.
+"""The steps between a layer of a head and the model's output, treated as a linear map.
 
 The posterior's formulas hold if those steps are affine and factor into a map P over positions (pooling, upsampling,
-a temperature) and a fixed factor on each output. Then φ is P applied to the head's input. Everything here is measured
+a temperature) and a fixed factor on each output. Then φ is P applied to the layer's input. Everything here is measured
 by replaying the steps on chosen values, so no step needs to be known by name.
 """
 
@@ -15,14 +15,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.features import HeadFeatures
+from ..base.nested import plain
 from ..base.precision import at_least_float32, widest
-from ..base.rows import Layout, as_rows
-from .head import Head
+from ..base.rows import ALL, Layout, as_rows
+from .head import Head, Part
 from .outputs import Unexplained
 from .tape import Tape
 
 _DENSE_ENTRIES = 2**23
-"""Above this size, φ is kept as a sparse P and the head's input, and is formed a chunk at a time."""
+"""Above this size, φ is kept as a sparse P and the layer's input, and is formed a chunk at a time."""
+
+SAME, SELECTED, MIXED = "same", "selected", "mixed"
+"""The routes: an output's position reads the same position of the layer, one other, or several."""
 
 _LINKS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {
     "softmax": (lambda logits: logits.softmax(-1), False),
@@ -34,20 +38,31 @@ _LINKS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {
 
 
 class Tail:
-    """One batch's steps after the head."""
+    """One batch's steps after one part of a head. Its methods take a head that has this part alone."""
 
-    def __init__(self, tape: Tape, result: Tensor, shape: torch.Size, traced: bool = False) -> None:
-        self._tape, self._given, self._result, self._shape = tape, result, result.reshape(shape), shape
+    def __init__(self, tape: Tape, part: Part, result: Tensor, shape: torch.Size, traced: bool = False) -> None:
+        root = tape.roots[part.layer]
+        self._call, self._output, self._traced = root.call, root.output, traced
+        self._result, self._shape = plain(result).reshape(shape).to(root.output.device), shape
         # A runtime for exported graphs may lack the float64 version of a step.
-        self._replay = tape.replayer(result, at_least_float32(result.dtype) if traced else widest(tape.output.device))
-        self._layout = Layout.of(tape.output, tape.axis)
-        self._inputs, self._units = math.prod(self._layout.positions), tape.output.shape[tape.axis]
-        self._tolerance = 1e-7 if self._replay.dtype == torch.float64 else 1e-3
+        dtype = at_least_float32(result.dtype) if traced else widest(root.output.device)
+        if (replay := tape.replayer(part.layer, result, dtype)) is None:
+            raise Unexplained("the output is not computed from it")
+        self._replay, self._plain, self.names = replay, tape.is_output(part.layer, result), replay.names
+        self._positions, values = Layout.of(root.output, root.call.axis).positions, as_rows(root.output, root.call.axis)
+        # Once the units are known, a replay costs what they cost, however many the layer has.
+        self._units, self._values = part.units, values if part.units is None else values[:, list(part.units)]
+        self._inputs, self._tolerance = math.prod(self._positions), 1e-7 if dtype == torch.float64 else 1e-3
 
-    def measure(self, head: Head) -> Head:
-        """Find the output's axis of classes, the unit and factor behind each class, and the link."""
-        sizes = dict(enumerate(self._shape))
-        preferred = self._tape.axis % len(sizes)
+    def measure(self, head: Head) -> Head | None:
+        """Find the output's axis of classes, the unit and factor behind each class, and the link.
+
+        Return None if the layer has no effect on the output.
+        """
+        sizes, whole = dict(enumerate(self._shape)), replace(head, axis=None)
+        if not (self._run(whole, self._random(self._inputs, self._values.shape[1], 0)) - self._offset(whole)).any():
+            return None
+        preferred = (self._call.axis or -1) % len(sizes)
         order = sorted(list(sizes)[1:], key=lambda axis: (sizes[axis] == 1, axis != preferred))
         for axis in [*(-1 if a == len(sizes) - 1 else a for a in order), None]:
             found = self._read_outputs(replace(head, axis=axis))
@@ -58,125 +73,155 @@ class Tail:
             raise self._not_linear()
         for link in (None, *_LINKS):
             if self._gives_result(replace(found, link=link)):
-                plain = self._tape.is_head_output(self._given)
-                return replace(found, link=link, plain=plain, shifted=bool(self._at_zero.any()))
+                return replace(found, link=link, plain=self._plain)
         raise self._not_linear()
 
-    def features(self, head: Head, rowwise: bool | None = None) -> HeadFeatures:
+    def features(self, head: Head, route: str | None = None) -> HeadFeatures:
         """Return the batch's features, after checking that the steps are as the probe found them.
 
-        While a graph is traced no values can be read. Then `rowwise` gives the outcome on an example.
+        While a graph is traced no values can be read. Then `route` gives the outcome on an example.
         """
-        checked = rowwise is None and self._result.numel() > 0
-        if checked:
+        if route is None and self._result.numel() > 0:
             if not self._is_linear(head, 1.0) or not self._gives_result(head):
                 raise self._not_linear()
-            if self._at_zero.isinf().any() and self._tape.output.isfinite().all():
+            if self._at_zero.isinf().any() and self._values.isfinite().all():
                 raise Unexplained("a mask of infinities is added to its output")
-            if head.plain and not self._changes_nothing(head):
+            if head.plain:
                 raise Unexplained(
                     "steps follow it that did not when it was fitted. If the model has changed, fit again"
                 )
-            rowwise = self._is_rowwise(head)
-        dtype = at_least_float32(self._tape.output.dtype)
-        mean = as_rows(self._result, head.axis) if head.link is None else self._logits(head).to(dtype)
-        source = as_rows(self._tape.features, self._tape.axis).to(dtype)
-        source = source if head.layer.bias is None else F.pad(source, (0, 1), value=1.0)
-        mixing = None
-        if rowwise is None:
-            source = source[:0]
-        elif rowwise:
-            source = source * self._gain(head).to(dtype)
+            route = self._route(head)
+        dtype, has_bias = at_least_float32(self._output.dtype), head.has_bias
+        mean = as_rows(self._result, head.axis) if head.link is None else self._run(head, self._values).to(dtype)
+        source, layout = self._call.features.flatten(0, -2).to(dtype), Layout.of(self._result, head.axis)
+        found = HeadFeatures(mean, None, layout, source, window=self._call.window, has_bias=has_bias)
+        found = replace(found, routes=(route or SAME,))
+        if route is None:
+            return replace(found, source=source.new_zeros(0, found.width + has_bias), window=None)
+        large = not self._traced and len(mean) * found.width > _DENSE_ENTRIES
+        if route == MIXED:
+            mixing = self._sparse_map(head, found.width) if large else None
         else:
-            if checked and len(mean) * source.shape[1] > _DENSE_ENTRIES:
-                mixing = self._sparse_map(head, source.shape[1], dtype)
-            source = source if mixing else self._push(head, source).to(dtype)
-        return HeadFeatures(
-            mean, None, Layout.of(self._result, head.axis), source, mixing=mixing, rowwise=bool(rowwise)
-        )
+            index = self._selection(head) if route == SELECTED else torch.arange(mean.shape[0], device=mean.device)
+            mixing = index[:, None], self.gain(head)
+        if mixing is None:
+            return replace(found, source=self._pushed_features(head, source), window=None)
+        found = replace(found, mixing=(mixing[0], mixing[1].to(dtype)))
+        return found if large else replace(found, source=found.inputs(ALL), mixing=None, window=None)
 
-    def _run(self, head: Head, values: Tensor) -> Tensor:
-        """Map (head's rows, units) to (output's rows, C)."""
-        arranged = self._layout.restore(values.expand(self._inputs, self._units)).reshape(self._tape.output.shape)
+    def gain(self, head: Head) -> Tensor:
+        """Apply P to ones."""
+        return self._push(head, self._output.new_ones(self._inputs, 1, dtype=self._replay.dtype))
+
+    def _replayed(self, values: Tensor, units: tuple[int, ...] | None) -> Tensor:
+        """Run the steps on (layer's rows, units), with zeros in any other units."""
+        # The original's memory layout is kept, because a later `view` may rely on it.
+        start, axis = torch.empty_like(self._output, dtype=self._replay.dtype), self._call.axis
+        values = values.to(start.dtype).expand(self._inputs, -1).reshape(*self._positions, values.shape[1])
+        if units is not None:
+            assert axis is not None
+            index = torch.tensor(units, device=start.device)
+            # Memory that is never touched costs nothing, and the probe has shown that no other unit is read.
+            if not self._traced and self._units is not None and 16 * len(units) < start.shape[axis]:
+                start.movedim(axis, -1)[..., index] = values
+            else:
+                spread = values.new_zeros(*self._positions, start.shape[axis]).index_copy(-1, index, values)
+                start = start.copy_(spread.movedim(-1, axis))
+        else:
+            start = start.copy_(values[..., 0] if axis is None else values.movedim(-1, axis))
         try:
-            return as_rows(self._replay(arranged).reshape(self._shape), head.axis)
+            return self._replay(start).reshape(self._shape)
         except (RuntimeError, IndexError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise self._not_linear() from error
 
-    def _logits(self, head: Head) -> Tensor:
-        return self._run(head, as_rows(self._tape.output, self._tape.axis))
+    def _run(self, head: Head, values: Tensor) -> Tensor:
+        """Map values in the shape of `_values` to (output's rows, C)."""
+        return as_rows(self._replayed(values, self._units), head.axis)
 
     def _offset(self, head: Head) -> Tensor:
         return as_rows(self._at_zero, head.axis)
 
     @cached_property
     def _at_zero(self) -> Tensor:
-        try:
-            return self._replay(torch.zeros_like(self._tape.output)).reshape(self._shape)
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise self._not_linear() from error
+        return self._replayed(self._values.new_zeros(1, self._values.shape[1]), self._units)
 
     def _random(self, rows: int, columns: int, seed: int) -> Tensor:
         """Return fixed values between 1 and 2."""
         values = 1 + torch.rand(rows, columns, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-        return values.to(self._replay.dtype).to(self._tape.output.device)
+        return values.to(self._replay.dtype).to(self._output.device)
 
     def _read_outputs(self, head: Head) -> Head | None:
         """Send each unit's number through the steps, and read off which arrives at each output."""
-        base = self._random(self._inputs, 1, seed=0)
-        numbers = torch.arange(1, self._units + 1, dtype=base.dtype, device=base.device)
-        flat, numbered = (self._run(head, values) - self._offset(head) for values in (base, base * numbers))
-        row = flat.nan_to_num(0, 0, 0).abs().amin(1).argmax()
-        units, scale = (numbered[row] / flat[row]).round() - 1, flat[row] / flat[row][flat[row].abs().argmax()]
-        if not ((units >= 0) & (units < self._units)).all() or len(units.unique()) < len(units):
+        base, count = self._random(self._inputs, 1, seed=0), self._values.shape[1]
+        numbers = torch.arange(1, count + 1, dtype=base.dtype, device=base.device)
+        flat, numbered = (self._run(head, base * each) - self._offset(head) for each in (numbers**0, numbers))
+        sizes = flat.nan_to_num(0, 0, 0).abs()
+        columns, whole = sizes.amax(0).nonzero()[:, 0], bool(sizes.amax(0).all())
+        if not len(columns) or not (whole or len(flat) == self._inputs):
+            return None
+        row = sizes[:, columns].amin(1).argmax()
+        units, scale = (numbered[row] / flat[row])[columns].round() - 1, torch.ones_like(flat[row])
+        scale[columns] = flat[row, columns] / flat[row, sizes[row].argmax()]
+        if not ((units >= 0) & (units < count)).all() or len(units.unique()) < len(units):
             return None
         chosen = tuple(units.long().tolist())
-        return replace(
-            head,
-            outputs=len(chosen),
-            units=None if chosen == tuple(range(self._units)) else chosen,
-            scale=None if (scale - 1).abs().max() < self._tolerance / 10 else tuple(scale.tolist()),
+        part = head.parts[0]._replace(
+            units=None if chosen == tuple(range(count)) else chosen, columns=None if whole else tuple(columns.tolist())
         )
+        equal = (scale - 1).abs().max() < self._tolerance / 10
+        return replace(head, parts=(part,), outputs=len(scale), scale=None if equal else tuple(scale.tolist()))
+
+    def _own(self, head: Head, values: Tensor) -> Tensor:
+        """Keep the part's columns of (rows, C)."""
+        return values if head.parts[0].columns is None else values[:, list(head.parts[0].columns)]
+
+    def _scale(self, head: Head, like: Tensor) -> Tensor | float:
+        return 1.0 if head.scale is None else self._own(head, like.new_tensor([head.scale]))
 
     def _push(self, head: Head, columns: Tensor) -> Tensor:
-        """Apply P to (head's rows, k). Each replay carries C columns, one through each output."""
-        offset, pushed = self._offset(head), []
-        gain = 2.0**20  # A large offset would swallow the digits of a small response.
-        for part in columns.to(self._replay.dtype).split(head.outputs, dim=1):
-            values = F.pad(part, (0, head.outputs - part.shape[1]))
-            if head.units is not None:
-                index = torch.tensor(head.units, device=values.device)
-                values = values.new_zeros(self._inputs, self._units).index_copy(1, index, values)
-            response = (self._run(head, values * gain) - offset) / gain
-            response = response if head.scale is None else response / response.new_tensor(head.scale)
-            pushed.append(response[:, : part.shape[1]].to(columns.dtype))
+        """Apply P to (layer's rows, k). Each replay carries one column through each of the part's outputs."""
+        part, pushed = head.parts[0], []
+        gain, count = 2.0**20, len(part.columns or range(head.outputs))  # A large offset would swallow digits.
+        for some in columns.to(self._replay.dtype).split(count, dim=1):
+            values = self._replayed(F.pad(some, (0, count - some.shape[1])) * gain, part.units)
+            response = self._own(head, as_rows(values, head.axis) - self._offset(head)) / gain
+            pushed.append((response / self._scale(head, response))[:, : some.shape[1]].to(columns.dtype))
         return torch.cat(pushed, dim=1)
 
-    def _gain(self, head: Head) -> Tensor:
-        return self._push(head, self._tape.output.new_ones(self._inputs, 1, dtype=self._replay.dtype))
+    def _pushed_features(self, head: Head, source: Tensor) -> Tensor:
+        """Return φ, from a few channels' patches at a time."""
+        window, rows = self._call.window, torch.arange(self._inputs, device=source.device)
+        parts = (window.patches(some, rows) if window else some for some in source.split(head.outputs, dim=1))
+        bias = [self.gain(head).to(source.dtype)] if head.has_bias else []
+        return torch.cat([*(self._push(head, some) for some in parts), *bias], dim=1)
 
     def _is_linear(self, head: Head, size: float) -> bool:
-        """Check that a random step away from the head's real output has the effect that P and the scale predict."""
-        output = as_rows(self._tape.output, self._tape.axis).to(self._replay.dtype).nan_to_num(0, 0, 0)
+        """Check that a random step away from the layer's real output has the effect that P and the scale predict."""
+        output, units = self._values.to(self._replay.dtype).nan_to_num(0, 0, 0), head.parts[0].units
         by_row = self._random(self._inputs, 1, seed=1) - 1.5
-        by_unit = (self._random(1, self._units, seed=2) - 1.5) * 8 * size * (1 + output.abs().median())
-        by_output = by_unit if head.units is None else by_unit[:, list(head.units)]
-        expected = self._push(head, by_row) * by_output * (by_output.new_tensor(head.scale) if head.scale else 1)
-        before, after = self._run(head, output), self._run(head, output + by_row * by_unit)
-        rounding = before.abs() + self._offset(head).abs() * (1 + by_output.abs())
+        by_unit = (self._random(1, output.shape[1], seed=2) - 1.5) * 8 * size * (1 + output.abs().median())
+        by_output = by_unit if units == self._units or units is None else by_unit[:, list(units)]
+        expected = self._push(head, by_row) * by_output * self._scale(head, by_output)
+        before, after = (self._own(head, self._run(head, v)) for v in (output, output + by_row * by_unit))
+        rounding = before.abs() + self._own(head, self._offset(head)).abs() * (1 + by_output.abs())
         return self._agree(after - before, expected, rounding)
 
-    def _changes_nothing(self, head: Head) -> bool:
-        found, own = self._logits(head), as_rows(self._tape.output, self._tape.axis)
-        return found.shape == own.shape and torch.allclose(found, own.to(found), rtol=0, atol=0, equal_nan=True)
+    def _route(self, head: Head) -> str:
+        values, offset = self._random(self._inputs, 1, seed=3), self._own(head, self._offset(head)).abs()[:, :1]
+        pushed, gain = self._push(head, values), self.gain(head)
+        if len(pushed) == self._inputs and self._agree(pushed, gain * values, offset):
+            return SAME
+        return SELECTED if self._agree(pushed, gain * values[self._selection(head)], offset) else MIXED
 
-    def _is_rowwise(self, head: Head) -> bool:
-        if len(self._offset(head)) != self._inputs:
-            return False
-        values = self._random(self._inputs, 1, seed=3)
-        return self._agree(self._push(head, values), self._gain(head) * values, self._offset(head).abs()[:, :1])
+    def _selection(self, head: Head) -> Tensor:
+        """Return the position that each output would read if it read one. Two digits keep float32 exact."""
+        numbers = torch.arange(self._inputs, device=self._output.device)
+        digits = torch.stack([numbers * 0 + 1, numbers % 1024, numbers // 1024], dim=1).to(self._replay.dtype)
+        pushed = self._push(head, digits)
+        low, high = (pushed[:, 1:] / pushed[:, :1]).nan_to_num(0, 0, 0).round().long().unbind(1)
+        return (1024 * high + low).clamp(0, self._inputs - 1)
 
     def _agree(self, found: Tensor, expected: Tensor, magnitude: Tensor) -> bool:
         """Compare up to the rounding of terms of size `magnitude`. Rows that a NaN input spoilt are left out."""
@@ -190,30 +235,29 @@ class Tail:
 
     def _gives_result(self, head: Head) -> bool:
         """Check that the replayed steps, followed by the link, give what the model returned."""
-        logits = self._logits(head)
+        logits = self._run(head, self._values)
         result = as_rows(self._result, head.axis).to(logits.dtype)
         rows = logits.isfinite().all(1)
         if not rows.any():
             return True
         logits, result = logits[rows], result[rows]
-        coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (self._tape.output, self._result))
+        coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (self._output, self._result))
         size = logits.abs().max() + self._offset(head)[rows].abs().max()
         if head.link is not None:
             link, logs = _LINKS[head.link]
             logits, result, size = link(logits), result.exp() if logs else result, 1 + size / 4
         return bool(((logits - result).abs() <= max(4 * coarsest, 1e-4) * size).all())
 
-    def _sparse_map(self, head: Head, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+    def _sparse_map(self, head: Head, width: int) -> tuple[Tensor, Tensor] | None:
         """Recover a P that mixes only nearby positions, as upsampling does, from a few replays.
 
         Positions are coloured like a tiling. Once no output reads two positions of one colour, pushing a colour's
         indicator gives its weight in each output, and pushing it times the position's number tells which position.
         """
-        device, positions = self._tape.output.device, self._layout.positions
-        numbers = torch.arange(self._inputs, device=device)
+        numbers, positions = torch.arange(self._inputs, device=self._output.device), self._positions
         probe = self._random(self._inputs, 1, seed=4)
         expected = self._push(head, probe)
-        for period in (1, 2, 4, 8):
+        for period in (2, 4, 8):
             colours = torch.zeros_like(numbers)
             for coordinate, size in zip(torch.unravel_index(numbers, positions)[1:], positions[1:], strict=True):
                 colours = colours * min(period, size) + coordinate % period
@@ -224,12 +268,12 @@ class Tail:
             index = (self._push(head, indicators * numbers[:, None]) / weights).nan_to_num(0, 0, 0)
             index = index.round().long().clamp(0, self._inputs - 1)
             found = (weights * probe[index, 0]).sum(1, keepdim=True)
-            if self._agree(found, expected, self._offset(head).abs()[:, :1]):
-                return index, weights.to(dtype)
+            if self._agree(found, expected, self._own(head, self._offset(head)).abs()[:, :1]):
+                return index, weights
         return None
 
     def _not_linear(self) -> Unexplained:
-        steps = ", ".join(self._replay.names[:8]) + (", ..." if len(self._replay.names) > 8 else "")
+        steps = ", ".join(self.names[:8]) + (", ..." if len(self.names) > 8 else "")
         return Unexplained(
             f"the steps after it ({steps}) are not linear, or mix its units, or do not end in one softmax or sigmoid"
         )

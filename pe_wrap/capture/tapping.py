@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,10 @@ from torch import Tensor
 from ..base.nested import common_length, map_leaves, take_rows
 from ..base.randomness import borrowed_randomness
 from ..data.calls import Call
-from .head import Head, named_tensor
+from .head import Head
+from .linear import OWN
 from .padding import ATTENTION_MASK, Inputs, Padding, candidates
+from .reading import read
 from .source import Source
 from .tape import Tape
 from .taps import TAPPED, Reading, Tap, Taps
@@ -33,14 +36,19 @@ class _Run(NamedTuple):
     """(B, *positions, C)."""
 
 
-def with_taps(source: Source, call: Call, head: Head, names: Sequence[str] | None) -> Head:
-    """Return `head` with the layers in `names`, or else the first, middle and last that can be read."""
+def with_taps(
+    source: Source, call: Call, head: Head, names: Sequence[str] | None, among: Collection[str] | None
+) -> Head:
+    """Return `head` with the layers in `names`, or else the first, middle and last that can be read.
+
+    `among` names the weights that belong to this member, if the model holds several.
+    """
     if names == () and head.position_axes == 1:
         return head
     with borrowed_randomness():
         padding, readable = _Trial(source, head).run(call)
     if names is None:
-        wide = [tap for tap in readable if tap.width >= _FEWEST_CHANNELS]
+        wide = [tap for tap in readable if tap.width >= _FEWEST_CHANNELS and (among is None or tap.weight in among)]
         pool = [tap for tap in wide if readable[tap] is not F.embedding] or wide[:1]
         taps = [pool[0], pool[len(pool) // 2], pool[-1]] if pool else []
     else:
@@ -49,8 +57,8 @@ def with_taps(source: Source, call: Call, head: Head, names: Sequence[str] | Non
 
 
 def _named(source: Source, readable: list[Tap], name: str) -> Tap:
-    for tap in readable:
-        if tap.weight == name or tap.weight.startswith(f"{name}."):
+    for whole, tap in product((name, f"backbone.{name}", f"{OWN}.{name}"), readable):
+        if tap.weight == whole or tap.weight.startswith(f"{whole}."):
             return tap
     known = [tap.layer for tap in readable]
     raise ValueError(
@@ -136,11 +144,11 @@ class _Trial:
         def watcher(fed: Call) -> Tape:
             seen.append(map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, fed))
             taps = Taps(self._taps, padding, source.signature.named(fed))
-            return Tape(named_tensor(source.model, head.layer.weight), taps)
+            return Tape(source.model, [part.layer for part in head.parts], taps)
 
         try:
             output, tape = source.call(call, head.feeding, watcher)
-            found = source.read(output, tape, head)
+            found = read(source, output, tape, head)
         except torch.OutOfMemoryError:
             raise
         except Exception:

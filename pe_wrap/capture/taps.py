@@ -8,14 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.features import Tapped
-from ..base.nested import tensors
+from ..base.nested import plain, tensors
 from ..base.precision import at_least_float32
 from ..base.stacking import folded
-from .operations import LAYERS, Function
+from .linear import OWN
+from .operations import Function
 from .padding import Inputs, Padding
 
-TAPPED: dict[Function, int] = LAYERS | dict.fromkeys(
-    (torch.addmm, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, F.embedding), -1
+TAPPED: dict[Function, int] = dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), 1) | dict.fromkeys(
+    (F.linear, torch.addmm, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, F.embedding), -1
 )
 """The calls that can be read, with the axis that holds their channels. An embedding is read at its output."""
 
@@ -35,7 +36,8 @@ class Tap(NamedTuple):
     @property
     def layer(self) -> str:
         """The name of the module that holds the weight."""
-        return self.weight.rpartition(".")[0] or self.weight
+        name = self.weight.removeprefix(f"{OWN}.")
+        return name.rpartition(".")[0] or name
 
     @property
     def size(self) -> int:
@@ -57,16 +59,21 @@ class Taps:
 
     def __init__(self, taps: Sequence[tuple[Tap, Tensor]], padding: Padding | None, inputs: Inputs) -> None:
         self.readings: dict[Tap, Reading] = {}
-        self.inputs, self._padding, self._taps = inputs, padding, taps
+        self.inputs, self._padding = inputs, padding
         self._waiting: dict[int, list[Tap]] = {}
         for tap, weight in taps:
             self._waiting.setdefault(id(weight), []).append(tap)
 
+    def after(self, backbone: "Taps") -> "Taps":
+        """Take over what a backbone's pass has read."""
+        self.readings |= backbone.readings
+        return self
+
     def see(self, func: Function, args: Any, kwargs: Any, result: Any) -> None:
         """Look at a call of one of `TAPPED`."""
         given = tensors((args, kwargs)) if self._waiting else []
-        for tap in [tap for tensor in given for tap in self._waiting.pop(id(tensor), ())]:
-            values = result if func is F.embedding else given[func is torch.addmm]
+        for tap in [tap for tensor in given for tap in self._waiting.pop(id(tensor), ()) if tap not in self.readings]:
+            values = plain(result if func is F.embedding else given[func is torch.addmm])
             if values.ndim < 2 + tap.batch_axis or values.layout != torch.strided or values.is_nested:
                 continue
             values, rows = values.movedim(TAPPED[func], -1).movedim(tap.batch_axis, 0), self._rows()
@@ -77,10 +84,10 @@ class Taps:
                 values = values.reshape(rows, -1, values.shape[-1])
             self.readings[tap] = Reading(self._reduced(values, tap), func, tuple(values.shape[1:-1]))
 
-    def arranged(self, positions: tuple[int, ...], like: Tensor) -> tuple[Tapped, ...]:
+    def arranged(self, taps: Sequence[Tap], positions: tuple[int, ...], like: Tensor) -> tuple[Tapped, ...]:
         """Match the readings to the rows of an output. A layer that this pass skipped reads as zeros."""
         found = []
-        for tap, _ in self._taps:
+        for tap in taps:
             values = self.readings[tap].values if tap in self.readings else like.new_zeros(positions[0], tap.size)
             if values.shape[0] != positions[0] or values.shape[-1] != tap.size:
                 raise ValueError(

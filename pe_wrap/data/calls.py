@@ -15,6 +15,7 @@ from ..base.checks import warn
 from ..base.nested import common_length, is_array, leaves, map_leaves, rebuilt, to_tensor
 
 Unpack = Callable[[Any], tuple[Any, Any]]
+Collate = Callable[[list[Any]], Any]
 
 TARGET_KEYS = ("labels", "label", "label_ids", "targets", "target", "y")
 UNPACK_REMEDY = "Pass unpack=, a function from a batch to (inputs, targets)."

@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..base.files import replacing, writing
 from ..base.nested import common_length, map_leaves, take_rows, tensors
+from ..capture.forward import Routes, features_of
 from ..data.calls import Call
 from ..data.conversion import convert
 from ..passes.predict import predict
@@ -43,13 +44,13 @@ def export(runner: Runner, state: State, path: str | os.PathLike[str], example: 
             raise ValueError("example must be one batch of inputs, with at least one row and no targets.")
         # Tracing would take a batch of one for a fixed size. The other size shows that the graph is not fixed.
         traced, other = (take_rows(given, torch.arange(size) % rows) for size in (max(rows, 2), 3 if rows < 3 else 1))
-        rowwise = [found.rowwise for found in runner.features(state, _as_batch(traced))]
+        routes = [found.routes for found in runner.features(state, _as_batch(traced))]
         try:
-            save = _converted(_Graph(runner, state, rowwise), traced, suffix)
+            save = _converted(_Graph(runner, state, routes), traced, suffix)
         except _TooLarge:
             raise
         except Exception as error:
-            raise _blame(runner, state, rowwise, traced, suffix, error) from error
+            raise _blame(runner, state, routes, traced, suffix, error) from error
         with writing(path):
             save(temporary)
         for call in (traced, other):
@@ -59,19 +60,17 @@ def export(runner: Runner, state: State, path: str | os.PathLike[str], example: 
 class _Graph(nn.Module):
     """The whole ensemble or, to find out which member cannot be exported, the features of `only` that one."""
 
-    def __init__(self, runner: Runner, state: State, rowwise: Sequence[bool], only: int | None = None) -> None:
+    def __init__(self, runner: Runner, state: State, routes: Routes, only: int | None = None) -> None:
         super().__init__()
-        members = list(zip(runner.of(state), (m.fitted for m in state.members), rowwise, strict=True))
-        self._members = members if only is None else members[only : only + 1]
+        some = slice(None) if only is None else slice(only, only + 1)
+        self._sources, self._routes = runner.of(state)[some], routes[some]
+        self._heads = [member.fitted.head for member in state.members][some]
         self._mixture = runner.mixture(state) if only is None else None
-        self.models = nn.ModuleList(source.model for source, _, _ in self._members)
+        self.models = nn.ModuleList(dict.fromkeys(source.model for source in self._sources))
         self.training, self._tapped = False, state.calibration is not None
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        call = _as_batch(Call(args, kwargs))
-        features = [
-            source.features(call, member.head, rowwise, self._tapped) for source, member, rowwise in self._members
-        ]
+        features = features_of(self._sources, self._heads, _as_batch(Call(args, kwargs)), self._tapped, self._routes)
         if self._mixture is None:
             return {"mean": features[0].mean, "features": features[0].source}
         fields = self._mixture.prediction(features, whole=True)
@@ -132,13 +131,11 @@ def _trace(graph: _Graph, call: Call, free: bool) -> torch.export.ExportedProgra
     return torch.export.export(graph, call.args, call.kwargs, dynamic_shapes=dynamic, strict=False)
 
 
-def _blame(
-    runner: Runner, state: State, rowwise: Sequence[bool], call: Call, suffix: str, error: Exception
-) -> Exception:
+def _blame(runner: Runner, state: State, routes: Routes, call: Call, suffix: str, error: Exception) -> Exception:
     culprit = "The ensemble"
     for index, source in enumerate(runner.of(state)):
         try:
-            _converted(_Graph(runner, state, rowwise, only=index), call, suffix)
+            _converted(_Graph(runner, state, routes, only=index), call, suffix)
         except Exception as own:
             culprit, error = source.label, own
             break

@@ -17,7 +17,7 @@ def migrated(tensors: dict[str, Tensor], description: dict[str, Any]) -> Stored:
 
 
 def _from_1(tensors: dict[str, Tensor], old: dict[str, Any]) -> Stored:
-    """Version 1 had one source a member, no taps, a bare noise level, one scaling without a bias, and two signals."""
+    """Version 1 had one source and one layer a member, a bare noise level, one scaling and two signals."""
     tensors = {
         f"{name}.level" if name.endswith("noise") else name.replace(".clusters.", ".signals.distance."): tensor
         for name, tensor in tensors.items()
@@ -25,7 +25,10 @@ def _from_1(tensors: dict[str, Tensor], old: dict[str, Any]) -> Stored:
     members = [{"source": index, "novelty_layers": None} | member for index, member in enumerate(old["members"])]
     for index, member in enumerate(members if old["task"] else ()):
         member |= {"width": len(tensors[f"members.{index}.signals.distance.whitening"]), "signals": ["distance"]}
-        member |= {"layers": [], "taps": [], "padding": None}
+        member |= {"layers": [], "taps": [], "padding": None, "slot": None}
+        head = member["head"] = member["head"] | {"arranged": [], "sequence_first": False}
+        part = {"weight": head["layer"][0], "bias": head["layer"][1], "kind": "", "side": 1, "order": 0, "calls": 1}
+        member["parts"] = [part | {"shape": [], "marks": [], "units": head["units"], "columns": None, "slice": 0}]
     noise = {"power": 0.0, "tails": 0} if old["task"] == "regression" else None
     fit = {name: old[name] for name in ("task", "double", "inputs")} | {"cross_fitted": False, "noise": noise}
     if calibration := old["calibration"]:
@@ -34,7 +37,7 @@ def _from_1(tensors: dict[str, Tensor], old: dict[str, Any]) -> Stored:
         calibration |= {"class_bias": False, "learnt_weights": {}, "length_slope": None}
         calibration["signals"] = {"epistemic": 1.0, "distance": 2.0}
     return tensors, {
-        "options": old["options"],
+        "options": old["options"] | {"member_axis": None, "ignore_index": -100, "backbone": False},
         "tensors": [],
         "members": members,
         "fit": old["task"] and fit,

@@ -60,6 +60,8 @@ def repack(engine: Any) -> dict[str, Any]:
     return {
         "models": [backbone.given for backbone in engine.backbones],
         "unpack": engine.unpack,
+        "backbone": None,
+        "collate_fn": None,
         "progress": engine.progress,
         "tensors": tensors,
         "description": json.dumps(description),

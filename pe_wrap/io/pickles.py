@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ..capture.source import Source
+from ..capture.source import sources_of
 from ..passes.runner import Runner
 from ..state.records import State
 from . import schema
@@ -20,6 +20,8 @@ def pack(runner: Runner, state: State) -> dict[str, Any]:
     return {
         "models": [source.given for source in runner.sources],
         "unpack": runner.unpack,
+        "backbone": runner.backbone,
+        "collate_fn": runner.collate,
         "progress": runner.progress,
         "tensors": tensors,
         "description": json.dumps(description),
@@ -29,8 +31,8 @@ def pack(runner: Runner, state: State) -> dict[str, Any]:
 def _unpack(packed: dict[str, Any]) -> tuple[Runner, State]:
     """Undo `pack`. The models are checked on first use, since one that holds the ensemble is not yet whole."""
     state = schema.decode(packed["tensors"], packed["description"], "The pickle")
-    sources = (Source(model, index, state.options.variance) for index, model in enumerate(packed["models"]))
-    return Runner(tuple(sources), packed["unpack"], packed["progress"]), state
+    sources = sources_of(packed["models"], state.options.variance, packed["backbone"])
+    return Runner(sources, packed["unpack"], packed["collate_fn"], packed["progress"]), state
 
 
 def restored(attributes: dict[str, Any]) -> tuple[Runner, State]:

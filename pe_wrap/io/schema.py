@@ -6,16 +6,16 @@ Every stored name is spelt out here, so that renaming a field elsewhere cannot c
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..capture.fingerprint import Fingerprint
-from ..capture.head import Head
+from ..capture.head import Head, Part
+from ..capture.linear import Layer
+from ..capture.outputs import Slot
 from ..capture.padding import Padding
-from ..capture.survey import Layer
 from ..capture.taps import Tap
 from ..data.conversion import Feeding
 from ..novelty import SIGNALS
@@ -31,8 +31,22 @@ from .migrations import VERSION, migrated
 
 Tensors = dict[str, Tensor]
 
-_OPTIONS = ("task", "variance", "structure", "backend", "draws_per_member", "seed", "batch_size")
-_HEAD = ("path", "ndim", "axis", "outputs", "units", "scale", "link", "plain", "shifted")
+_OPTIONS = (
+    "task",
+    "variance",
+    "structure",
+    "backend",
+    "draws_per_member",
+    "seed",
+    "batch_size",
+    "member_axis",
+    "ignore_index",
+    "backbone",
+)
+_HEAD = ("path", "ndim", "axis", "outputs", "arranged", "scale", "link", "plain", "shifted", "sequence_first")
+_LAYER = ("weight", "bias", "kind", "side", "order", "calls", "shape", "marks")
+_PART = ("units", "columns", "slice")
+_SLOT = ("axis", "number", "members")
 # A letter is an axis: C outputs, D features, P = CD weights, G clusters, F features of all layers,
 # E those of the earliest, and ? of any length.
 _CURVATURES = {
@@ -56,7 +70,7 @@ def encode(state: State) -> tuple[Tensors, str]:
     fit, calibration = state.fit, state.calibration
     description = {
         "format_version": VERSION,
-        "options": {name: getattr(state.options, name) for name in _OPTIONS},
+        "options": _named(state.options, _OPTIONS),
         "members": [_encode_member(tensors, f"members.{i}", member) for i, member in enumerate(state.members)],
         "fit": fit and _encode_fit(tensors, fit),
         "calibration": calibration and _encode_calibration(tensors, calibration),
@@ -108,6 +122,7 @@ def _encode_member(tensors: Tensors, prefix: str, member: MemberState) -> dict[s
     for name, signal in component.signals.items():
         _put(tensors, f"{prefix}.signals.{name}", signal, _SIGNALS[name])
     _put(tensors, prefix, component, ("points", "roughness"))
+    _put(tensors, f"{prefix}.head", head, ("stored",))
     return described | {
         "digest": fitted.fingerprint.digest,
         "rows": fitted.rows,
@@ -115,10 +130,11 @@ def _encode_member(tensors: Tensors, prefix: str, member: MemberState) -> dict[s
         "width": component.width,
         "signals": list(component.signals),
         "layers": component.layers,
-        "taps": [{name: getattr(tap, name) for name in _TAP} for tap in head.taps],
-        "padding": head.padding and {name: getattr(head.padding, name) for name in _PADDING},
-        "head": {name: getattr(head, name) for name in _HEAD}
-        | {"layer": [head.layer.weight, head.layer.bias], "feeding": [head.feeding.cast, head.feeding.clone]},
+        "taps": [_named(tap, _TAP) for tap in head.taps],
+        "padding": head.padding and _named(head.padding, _PADDING),
+        "parts": [_named(part.layer, _LAYER) | _named(part, _PART) for part in head.parts],
+        "slot": head.slot and _named(head.slot, _SLOT),
+        "head": _named(head, _HEAD) | {"feeding": [head.feeding.cast, head.feeding.clone]},
     }
 
 
@@ -157,6 +173,15 @@ def _encode_calibration(tensors: Tensors, calibration: Calibration) -> dict[str,
         "signals": {signal.name: signal.weight for signal in novelty.signals},
         "length_slope": novelty.examples and novelty.examples.slope,
     }
+
+
+def _named(record: Any, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}
+
+
+def _fields(saved: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Undo `_named`, after JSON has made lists of the tuples."""
+    return {name: tuple(saved[name]) if isinstance(saved[name], list) else saved[name] for name in names}
 
 
 def _put(tensors: Tensors, prefix: str, record: Any, names: Iterable[str]) -> None:
@@ -214,17 +239,22 @@ def _decode(tensors: Tensors, description: dict[str, Any]) -> State:
 
 
 def _decode_fitted(read: _Reader, prefix: str, saved: dict[str, Any], structure: str, prior: float) -> Fitted:
-    plain = {name: saved["head"][name] for name in _HEAD}
-    plain = {name: tuple(value) if isinstance(value, list) else value for name, value in plain.items()}
-    head = Head(Layer(*saved["head"]["layer"]), feeding=Feeding(*saved["head"]["feeding"]), **plain)
-    padding = saved["padding"] and Padding(*(saved["padding"][name] for name in _PADDING))
-    head = replace(head, taps=tuple(Tap(*(tap[name] for name in _TAP)) for tap in saved["taps"]), padding=padding)
+    read.sizes["D"] = saved["width"]
+    head = Head(
+        tuple(Part(Layer(**_fields(part, _LAYER)), **_fields(part, _PART)) for part in saved["parts"]),
+        slot=saved["slot"] and Slot(**_fields(saved["slot"], _SLOT)),
+        feeding=Feeding(*saved["head"]["feeding"]),
+        taps=tuple(Tap(**_fields(tap, _TAP)) for tap in saved["taps"]),
+        padding=saved["padding"] and Padding(**_fields(saved["padding"], _PADDING)),
+        stored=read.optional(f"{prefix}.head.stored", "CD"),
+        **_fields(saved["head"], _HEAD),
+    )
     layers = tuple(saved["layers"])
     if layers[:-1] != tuple(tap.size for tap in head.taps):
         raise ValueError("the layers' widths are not those of the taps")
     if head.outputs != read.sizes["C"]:
         raise ValueError("the members' numbers of outputs differ")
-    read.sizes |= {"D": saved["width"], "P": head.outputs * saved["width"], "F": sum(layers), "E": sum(layers[:1])}
+    read.sizes |= {"P": head.outputs * saved["width"], "F": sum(layers), "E": sum(layers[:1])}
     curvature = STRUCTURES[structure](**read.record(f"{prefix}.curvature", _CURVATURES[structure]))
     signals = {n: SIGNALS[n](**read.record(f"{prefix}.signals.{n}", _SIGNALS[n])) for n in saved["signals"]}
     points = read(f"{prefix}.points", "JS")

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..base.files import save_tensors
-from ..capture.fingerprint import digest
-from ..capture.source import Source
+from ..capture.fingerprint import digests, matches
+from ..capture.head import named_tensor
+from ..capture.source import Source, sources_of
 from ..passes.runner import Runner
 from ..state.records import State
 from . import schema
@@ -61,19 +62,22 @@ def from_state_dict(runner: Runner, tensors: dict[str, Tensor]) -> tuple[Runner,
 
 def _matched(runner: Runner, tensors: Mapping[str, Tensor], text: str, origin: str) -> tuple[Runner, State]:
     state = schema.decode(tensors, text, origin)
-    sources = tuple(Source(source.given, source.index, state.options.variance) for source in runner.sources)
+    if state.options.backbone != (runner.backbone is not None):
+        remedy = "with a backbone. Pass it as backbone=" if state.options.backbone else "without a backbone"
+        raise ValueError(f"{origin} was fitted {remedy}.")
+    sources = sources_of((source.given for source in runner.sources), state.options.variance, runner.backbone)
     _check_models(list({m.source: m.fitted.fingerprint.digest for m in state.members}.values()), sources, origin)
     runner, members = replace(runner, sources=sources), []
     for source, member in zip(runner.of(state), state.members, strict=True):
         fitted, head = member.fitted, member.fitted.head
         try:
+            for name in (*(p.layer.weight for p in head.parts if not p.layer.shape), *(t.weight for t in head.taps)):
+                named_tensor(source.model, name)
             weights = head.tensors(source.model)
         except KeyError:
-            raise ValueError(
-                f"{source.label} has no layer {head.layer.name!r}. Pass it as it was when fitted."
-            ) from None
-        if head.width(source.model) != fitted.component.width or head.outputs > len(weights[0]):
-            raise ValueError(f"{origin} is damaged: its posterior does not have the shape of {head.layer.name!r}.")
+            raise ValueError(f"{source.label} has no weight {name!r}. Pass it as it was when fitted.") from None
+        if head.width(source.model) != fitted.component.width or any(head.outputs > len(t) for t in weights):
+            raise ValueError(f"{origin} is damaged: its posterior does not have the shape of {head.name!r}.")
         fingerprint = source.sentinel.take(weights, fitted.fingerprint.digest)
         members.append(replace(member, learnt=replace(fitted, fingerprint=fingerprint)))
     return runner, replace(state, members=tuple(members))
@@ -82,14 +86,15 @@ def _matched(runner: Runner, tensors: Mapping[str, Tensor], text: str, origin: s
 def _check_models(saved: list[str], sources: Sequence[Source], origin: str) -> None:
     if len(saved) != len(sources):
         raise ValueError(f"{origin} was fitted for {len(saved)} models; got {len(sources)}.")
-    found = [digest(source.model) for source in sources]
+    found = digests(source.model for source in sources)
     if found != saved and sorted(found) == sorted(saved):
         order = [found.index(wanted) for wanted in saved]
         raise ValueError(f"{origin} was fitted for these models in another order. Pass them in the order {order}.")
     for source, have, wanted in zip(sources, found, saved, strict=True):
-        if have != wanted:
+        if not matches(have, wanted):
             raise ValueError(
-                f"{source.label} is not the model that {origin} was fitted for: its weights differ. "
+                f"{source.label} is not the model that {origin} was fitted for: its weights differ"
+                f"{', or those of the backbone' * (source.backbone is not None)}. "
                 "Load the same checkpoint, or fit again."
             )
 

@@ -9,7 +9,7 @@ from ..base.features import HeadFeatures
 from ..base.precision import with_float64, without_autocast
 from ..base.rows import chunks, take
 from ..base.sums import Sums, zero_sums
-from ..capture.head import Head, named_tensor
+from ..capture.head import Head, Part, named_tensor
 from ..capture.source import Source
 from ..posterior import STRUCTURES, laplace_torch
 from ..posterior.prior import evidence_optimum
@@ -39,7 +39,7 @@ def check_size(sources: list[Source], heads: list[Head], structure: str) -> None
         index = entries(structure).index(max(entries(structure)))
         smaller = next((name for name in ("kron", "diag") if needed(name) <= MAX_BYTES), None)
         raise ValueError(
-            f"{sources[index].label}: the head {heads[index].layer.name!r} has {shapes[index][0]:,} outputs and "
+            f"{sources[index].label}: the head {heads[index].name!r} has {shapes[index][0]:,} outputs and "
             f"{shapes[index][1]:,} features. structure={structure!r} would need {needed(structure) / 2**30:,.0f} GiB "
             f"for this ensemble, and the limit is {MAX_BYTES // 2**30} GiB. "
             + (f"Use structure={smaller!r}." if smaller else "Use fewer members or a narrower head.")
@@ -48,8 +48,9 @@ def check_size(sources: list[Source], heads: list[Head], structure: str) -> None
 
 def prior_mean(source: Source, head: Head, options: MemberOptions) -> Tensor:
     """Return θ₀, arranged as `Head.theta` is."""
-    weight = named_tensor(source.model, head.layer.weight)
-    units, inputs, has_bias = len(weight), weight[0].numel(), head.layer.bias is not None
+    has_bias, part = head.has_bias, head.parts[0]
+    units = len(named_tensor(source.model, part.layer.weight)) if head.is_one_layer else head.outputs
+    inputs = head.width(source.model) - has_bias
     parts = options.prior_mean or (torch.zeros((), dtype=torch.float64),)
     if len(parts) == 1 and parts[0].ndim == 0:
         return parts[0].expand(head.outputs, inputs + has_bias)
@@ -62,11 +63,11 @@ def prior_mean(source: Source, head: Head, options: MemberOptions) -> Tensor:
         *[(units,)] * has_bias,
     ]:
         raise ValueError(
-            f"{source.label}: prior_mean must match the head {head.layer.name!r}, a ({units}, {inputs}) weight "
+            f"{source.label}: prior_mean must match the head {head.name!r}, a ({units}, {inputs}) weight "
             f"{'and' if has_bias else 'without'} a bias; got shapes {[tuple(p.shape) for p in options.prior_mean]}. "
             "Pass the anchor's layer, or its (weight, bias)."
         )
-    return head.select(*parts)
+    return (part if head.is_one_layer else Part(part.layer)).select(*parts)
 
 
 class Accumulator:
@@ -81,12 +82,12 @@ class Accumulator:
         self._distance = float((theta - prior_mean(source, head, own)).square().sum())
         if own.prior_precision is None and not self._distance > 0:
             raise ValueError(
-                f"{source.label}: the head {head.layer.name!r} equals the prior's mean, so the evidence cannot "
+                f"{source.label}: the head {head.name!r} equals the prior's mean, so the evidence cannot "
                 "choose a prior. Train the model first, or pass prior_precision=."
             )
         outputs, width = theta.shape
         self._draws = task.count_draws(outputs, shared.draws_per_member)
-        self.device = with_float64(named_tensor(source.model, head.layer.weight).device)
+        self.device = with_float64([*head.tensors(source.model), source.first_weight][0].device)
         self._structure = STRUCTURES[shared.structure]
         shapes = {
             "curvature": self._structure.sum_shape(outputs, width),

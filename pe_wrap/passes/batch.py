@@ -69,6 +69,10 @@ class Batch(NamedTuple):
         positions = first.layout.positions
         return Seen(features, values, ~ignored.view(positions[0], math.prod(positions[1:])), self.where)
 
+    def target_tensor(self) -> Tensor | None:
+        """Return the targets, if there are any."""
+        return target_tensor(self.targets)
+
     def read_targets(self, task: Task, features: HeadFeatures, guessed: bool = False) -> Targets:
         """Check the targets against the outputs."""
         raw = target_tensor(self.targets)

@@ -24,8 +24,8 @@ def fit(runner: Runner, state: State, data: Any, watch: Callable[[Seen], None] |
 
 def add(runner: Runner, state: State, newcomer: MemberState, data: Any) -> State:
     """Add a member with an equal share of the weight, and drop any calibration. Without `data` nothing is fitted."""
-    count = len(state.members)
-    grown = replace(state, members=(*state.members, newcomer)).weighted([*(state.weights * count), 1])
+    count, alike = len(state.members), max(1, sum(member.source == 0 for member in state.members))
+    grown = replace(state, members=(*state.members, newcomer)).weighted([*(state.weights * count), alike])
     if state.fit is None:
         return grown if data is None else fit(runner, grown, data)
     with runner.ranks.together():
@@ -98,8 +98,8 @@ class Totals:
             dtype, members = torch.float64 if double else torch.float32, list(reader.earlier)
             outputs = plan.heads[0].outputs
             noise = None if self._unknown_noise else self._task.training_noise(self._noise, rows, outputs, dtype)
-            for pending, member, digest in zip(reader.pending, self._members, reader.digests, strict=True):
-                learnt = member.finish(rows, noise, reader.options.seed + len(members), digest)
+            for pending, member in zip(reader.pending, self._members, strict=True):
+                learnt = member.finish(rows, noise, reader.options.seed + len(members), reader.digest(pending))
                 members.append(replace(pending, learnt=learnt))
         fitted = Fit(self._task, noise, dtype, plan.inputs, seen=reader.sketch)
         return State(reader.state.options, tuple(members), fitted)

@@ -75,8 +75,8 @@ def sample(runner: Runner, state: State, call: Call, n: int, generator: torch.Ge
             draws = sampling.sample(runner.mixture(state), state.weights, batches, n, generator)
     results = RowBuffers()
     for part, batch in zip(draws.split(sizes, dim=1), batches, strict=True):
-        positions, axis = batch[0].layout
-        part = part.unflatten(1, positions)
+        positions, axis, arranged = batch[0].layout
+        part = part.unflatten(2, arranged or (-1,)).unflatten(1, positions)
         part = part[..., 0] if axis is None else part if axis == -1 else part.movedim(-1, axis + 1)
         results.add({"": part.transpose(0, 1)})
     return results.result()[""].transpose(0, 1).contiguous()
@@ -135,8 +135,9 @@ def _check_positions(state: State, features: HeadFeatures) -> None:
 
 def _identity(state: State) -> tuple[tuple[str, ...], Any]:
     """Return which models and heads features come from, and how their outputs were read."""
-    models = tuple(m.fitted.fingerprint.digest + m.fitted.head.layer.weight for m in state.members)
+    models = tuple(m.fitted.fingerprint.digest + m.fitted.head.parts[0].layer.weight for m in state.members)
     taps = [[list(tap) for tap in member.fitted.head.taps] for member in state.members]
+    models = tuple(name + str(m.fitted.head.slot or "") for name, m in zip(models, state.members, strict=True))
     return models, (state.options.variance, taps)
 
 

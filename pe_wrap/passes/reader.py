@@ -3,22 +3,23 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
 from ..base.features import HeadFeatures
 from ..capture.borrowing import eval_mode
-from ..capture.fingerprint import digest
+from ..capture.fingerprint import digests
+from ..capture.forward import features_of
 from ..capture.head import Head
-from ..capture.probe import find_head
-from ..capture.source import WRAP_REMEDY
+from ..capture.probe import find_heads
+from ..capture.source import WRAP_REMEDY, Source
 from ..capture.tapping import with_taps
-from ..data.calls import target_tensor
 from ..data.overlap import RowSketch
-from ..state.records import State
+from ..state.records import MemberState, State
 from ..tasks import TASKS
-from ..tasks.guessing import guess_task, settle_task
+from ..tasks.guessing import check_reading, guess_task, settle_task
 from .accumulator import check_size
 from .batch import Batch, Seen, check_agreement
 from .runner import Runner, computing
@@ -28,6 +29,7 @@ class Plan(NamedTuple):
     """What the first batch decides."""
 
     task: str
+    members: tuple[MemberState, ...]
     heads: list[Head]
     double: bool
     inputs: int
@@ -40,10 +42,19 @@ class Reader:
     def __init__(self, runner: Runner, state: State, name: str) -> None:
         self.runner, self.state, self.name = runner, state, name
         self.earlier = [member for member in state.members if member.learnt]
-        self.pending, self.sources = state.members[len(self.earlier) :], runner.of(state)[len(self.earlier) :]
         self.options = (state.for_task(state.fitted.task.name) if self.earlier else state).options
         self.plan: Plan | None = None
         self.sketch, self.digests = RowSketch(), list[str]()
+
+    @property
+    def pending(self) -> tuple[MemberState, ...]:
+        """The members that are being read."""
+        return self.state.members[len(self.earlier) :]
+
+    @property
+    def sources(self) -> list[Source]:
+        """The source of each."""
+        return self.runner.of(self.state)[len(self.earlier) :]
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -56,14 +67,14 @@ class Reader:
         for batch in batches:
             heads = self.plan.heads if self.plan else self._find_heads(batch)
             self.sketch.add(batch.call)
-            features = [source.features(batch.call, head) for source, head in zip(self.sources, heads, strict=True)]
+            features = features_of(self.sources, heads, batch.call)
             check_agreement(self.sources, features)
             self.plan = self.plan or self._decide(heads, features, batch, labelled)
             task, guessed = TASKS[self.plan.task], self.options.task is None and heads[0].link is None
             # Labels do not enter the curvature.
             wanted = batch.targets is not None or not task.discrete if labelled is None else labelled
             yield batch.seen(task, features, wanted, guessed)
-        self.digests = [digest(source.model) for source in self.sources]
+        self.digests = digests(source.model for source in self.runner.sources[self.pending[0].source :])
 
     def agreed(self) -> Plan:
         """Return the plan that all ranks share, which one without data adopts.
@@ -71,7 +82,7 @@ class Reader:
         Sums of different shapes would crash the all-reduce, so every check comes before it.
         """
         gathered = self.runner.ranks.gather((self.plan, self.digests, replace(self.options, batch_size=1)))
-        if any(digests != self.digests for _, digests, _ in gathered):
+        if any(theirs != self.digests for _, theirs, _ in gathered):
             raise ValueError(
                 "The ranks hold models with different weights or buffers. Load the same checkpoints on every rank, "
                 "or broadcast them: DistributedDataParallel leaves BatchNorm statistics slightly different."
@@ -81,23 +92,40 @@ class Reader:
             raise ValueError(
                 f"{self.name} has no rows, so there is nothing to fit. If it is an iterator, it may have been used up."
             )
-        outlines = [(p.task, p.double, [replace(head, scale=None) for head in p.heads]) for p in plans]
+        outlines = [
+            (p.task, p.double, [(h.name, h.ndim, h.axis, h.outputs, h.link, h.taps) for h in p.heads]) for p in plans
+        ]
         if any(outline != outlines[0] for outline in outlines) or len({options for *_, options in gathered}) > 1:
             raise ValueError(
                 f"The ranks disagree about the options, the heads or the task ({[p.task for p in plans]}). "
                 "Pass the same models and options on every rank, and name the task with task=."
             )
+        self.state = replace(self.state, members=plans[0].members)
         return plans[0]
 
+    def digest(self, member: MemberState) -> str:
+        """Return that of a pending member's model, once the rows have been read."""
+        return self.digests[member.source - self.pending[0].source]
+
     def _find_heads(self, batch: Batch) -> list[Head]:
-        pairs = list(zip(self.sources, (member.options for member in self.pending), strict=True))
-        heads = [find_head(source, batch.call, own.head, batch.where) for source, own in pairs]
-        check_size(self.sources, heads, self.options.structure)
-        return [with_taps(s, batch.call, head, own.novelty_layers) for (s, own), head in zip(pairs, heads, strict=True)]
+        """Also replace a member that stands for all of a model's by one for each."""
+        members, found = list[MemberState](), []
+        for index, group in groupby(self.pending, key=lambda member: member.source):
+            given, source = list(group), self.runner.sources[index]
+            own = find_heads(source, batch.call, [m.options.head for m in given], self.options.member_axis, batch.where)
+            members += given if len(given) > 1 else [replace(given[0], weight=given[0].weight / len(own))] * len(own)
+            found += own
+        self.state = replace(self.state, members=(*self.earlier, *members))
+        check_size(self.sources, [one.head for one in found], self.options.structure)
+        return [
+            with_taps(source, batch.call, one.head, member.options.novelty_layers, one.upstream)
+            for source, one, member in zip(self.sources, found, members, strict=True)
+        ]
 
     def _decide(self, heads: list[Head], features: list[HeadFeatures], batch: Batch, labelled: bool | None) -> Plan:
         link = next((head.link for head in heads if head.link), None)
-        name = self.options.task or guess_task(features[0], link, target_tensor(batch.targets))
+        check_reading(self.options.task, features[0], heads[0].is_joined, batch.target_tensor(), self.sources[0].label)
+        name = self.options.task or guess_task(features[0], link, batch.target_tensor())
         outputs, label = heads[0].outputs, self.sources[0].label
         earlier = self.earlier[0].fitted.head if self.earlier else heads[0]
         if (outputs, heads[0].position_axes) != (earlier.outputs, earlier.position_axes):
@@ -109,8 +137,8 @@ class Reader:
         for source, head in zip(self.sources, heads, strict=True):
             if head.link is not None and head.link not in TASKS[name].links:
                 raise ValueError(
-                    f"{source.label} applies a {head.link} after {head.layer.name!r}, which does not suit the task "
+                    f"{source.label} applies a {head.link} after {head.name!r}, which does not suit the task "
                     f"{name!r}. Pass the task that it was trained for. If it is right: {WRAP_REMEDY}"
                 )
         double = all(found.mean.dtype == torch.float64 for found in features)
-        return Plan(name, heads, double, len(batch.call.args), labelled is not False)
+        return Plan(name, self.state.members, heads, double, len(batch.call.args), labelled is not False)

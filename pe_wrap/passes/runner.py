@@ -13,9 +13,11 @@ from ..base.precision import without_autocast
 from ..base.progress import with_progress
 from ..base.randomness import borrowed_randomness
 from ..capture.borrowing import eval_mode
+from ..capture.fingerprint import digests, matches
+from ..capture.forward import features_of
 from ..capture.source import Source
 from ..data.batches import batches
-from ..data.calls import Call, Unpack
+from ..data.calls import Call, Collate, Unpack
 from ..predictive.gaussians import Gaussians
 from ..predictive.mixture import Mixture
 from ..state.records import State
@@ -31,6 +33,7 @@ class Runner:
 
     sources: tuple[Source, ...]
     unpack: Unpack | None = None
+    collate: Collate | None = None
     progress: bool | None = None
     ranks: Ranks = field(default_factory=Ranks)
 
@@ -38,6 +41,11 @@ class Runner:
     def device(self) -> torch.device:
         """Where predictions are computed: with the first model."""
         return self.sources[0].first_weight.device
+
+    @property
+    def backbone(self) -> torch.nn.Module | None:
+        """The module that all models read, as it was given."""
+        return self.sources[0].backbone
 
     def of(self, state: State) -> list[Source]:
         """Return each member's source."""
@@ -52,9 +60,15 @@ class Runner:
                 yield Batch(call, targets, f"batch {number} of {name}")
 
     def check(self, state: State, thorough: bool = False) -> list[torch.nn.Module]:
-        """Check that the models are the ones that were fitted, and return their modules."""
-        pairs = ((self.sources[member.source], member.fitted) for member in state.members)
-        return [m for source, own in pairs for m in source.unchanged_modules(own.fingerprint, own.head, thorough)]
+        """Check that the models are the ones that were fitted, by a sample of the weights unless `thorough`.
+
+        Return their modules.
+        """
+        pairs = [(self.sources[member.source], member.fitted) for member in state.members]
+        for (source, own), digest in zip(pairs, digests(s.model for s, _ in pairs) if thorough else (), strict=False):
+            if not matches(digest, own.fingerprint.digest):
+                raise source.changed()
+        return [module for source, own in pairs for module in source.unchanged_modules(own.fingerprint, own.head)]
 
     @contextmanager
     def reading(self, state: State) -> Iterator[None]:
@@ -65,7 +79,7 @@ class Runner:
     def features(self, state: State, call: Call, tapped: bool = True) -> list[HeadFeatures]:
         """Run each source once, and unless `tapped` skip what only novelty needs. The caller holds eval mode."""
         sources = self.of(state)
-        features = [s.features(call, m.fitted.head, tapped=tapped) for s, m in zip(sources, state.members, strict=True)]
+        features = features_of(sources, [member.fitted.head for member in state.members], call, tapped)
         check_agreement(sources, features)
         return features
 

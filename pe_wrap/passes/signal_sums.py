@@ -18,7 +18,7 @@ _ROWS = 1024
 
 def layer_widths(head: Head, width: int) -> Widths:
     """Return what each layer adds to the signals' features, for a head whose φ has this `width`."""
-    return *(tap.size for tap in head.taps), min(width - (head.layer.bias is not None), HEAD_WIDTH)
+    return *(tap.size for tap in head.taps), min(width - head.has_bias, HEAD_WIDTH)
 
 
 class SignalSums:

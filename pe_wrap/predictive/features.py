@@ -9,6 +9,7 @@ from torch import Tensor
 from ..base.features import HeadFeatures
 from ..base.precision import CPU
 from ..base.rows import ALL, Layout
+from ..base.windows import Window
 
 
 class Features(Sequence[Tensor]):
@@ -31,10 +32,20 @@ class Features(Sequence[Tensor]):
         return f"Features(members={len(self)}, rows={rows})"
 
     def __getstate__(self) -> dict[str, Any]:
-        plain = [[vars(found) | {"layout": tuple(found.layout)} for found in batch] for batch in self._batches]
-        return vars(self) | {"_batches": plain}
+        return vars(self) | {"_batches": [list(map(_packed, batch)) for batch in self._batches]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        plain = [[found if isinstance(found, dict) else vars(found) for found in batch] for batch in state["_batches"]]
-        batches = [[HeadFeatures(**found | {"layout": Layout(*found["layout"])}) for found in batch] for batch in plain]
-        vars(self).update({"_reading": None} | state, _batches=batches)
+        vars(self).update({"_reading": None} | state, _batches=[list(map(_unpacked, b)) for b in state["_batches"]])
+
+
+def _packed(found: HeadFeatures) -> dict[str, Any]:
+    window, before = found.window and tuple(found.window), list(map(_packed, found.before))
+    return vars(found) | {"layout": tuple(found.layout), "window": window, "before": before}
+
+
+def _unpacked(stored: Any) -> HeadFeatures:
+    """Release 0.1 stored an object, with a flag in place of `routes`."""
+    given = {k: v for k, v in (stored if isinstance(stored, dict) else vars(stored)).items() if k != "rowwise"}
+    window, before = given.get("window") and Window(*given["window"]), tuple(map(_unpacked, given.get("before", ())))
+    given.update(layout=Layout(*given["layout"]), window=window, before=before)
+    return HeadFeatures(**given)

@@ -19,6 +19,7 @@ from ..tasks.points import MAX_DRAWS
 from .records import MemberOptions, Options
 
 MAX_LAYERS = 16
+_LARGE = 50_000
 
 
 def model_list(models: Any) -> list[nn.Module]:
@@ -32,11 +33,19 @@ def model_list(models: Any) -> list[nn.Module]:
     if not found:
         raise ValueError("models is empty. Pass at least one trained nn.Module.")
     for index, model in enumerate(found):
-        check_model(model, index, found[:index])
+        check_model(model, f"Member {index}", found[:index])
+    others = [set(model.modules()) for model in found[1:] if unwrap(model) is not unwrap(found[0])]
+    for name, module in found[0].named_modules() if others else ():
+        if all(module in modules for modules in others) and sum(p.numel() for p in module.parameters()) >= _LARGE:
+            warn(
+                f"All members contain the module {name!r}, and each runs it again. If it gives them all the same "
+                "output, pass it as backbone= and the rest of each member as the models."
+            )
+            break
     return found
 
 
-def check_model(model: Any, index: int, earlier: Iterable[nn.Module]) -> None:
+def check_model(model: Any, label: str, earlier: Iterable[nn.Module] = ()) -> None:
     """Refuse what is not a model that can be watched, and warn about a repeat."""
     if not isinstance(model, nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
@@ -45,21 +54,37 @@ def check_model(model: Any, index: int, earlier: Iterable[nn.Module]) -> None:
             if isinstance(model, Mapping)
             else "Pass a trained instance"
         )
-        raise TypeError(f"Member {index} is {kind}, not an nn.Module. {remedy}.")
+        raise TypeError(f"{label} is {kind}, not an nn.Module. {remedy}.")
     if isinstance(unwrap(model), torch.jit.ScriptModule):
         raise TypeError(
-            f"Member {index} is TorchScript, whose layers cannot be watched. Pass the Python module that it was made "
+            f"{label} is TorchScript, whose layers cannot be watched. Pass the Python module that it was made "
             "from, or wrap it in a module that applies an nn.Linear to its features."
         )
+    for name, tensor in model.named_parameters():
+        if tensor.is_meta or hasattr(tensor, "device_mesh"):
+            cause = "is offloaded or not yet loaded" if tensor.is_meta else "is sharded among processes"
+            raise ValueError(
+                f"{label}: the weight {name!r} {cause}, so it cannot be read or watched for changes. Load the whole "
+                "model onto real devices in each process, or compute its features first and wrap its last layers."
+            )
     if any(unwrap(model) is unwrap(other) for other in earlier):
         warn(
-            f"Member {index} is the same object as an earlier member, so it adds no diversity. "
+            f"{label} is the same object as an earlier member, so it adds no diversity. "
             "Load each checkpoint into a model of its own."
         )
 
 
 def shared_options(
-    task: Any, variance: Any, structure: Any, backend: Any, draws_per_member: Any, seed: Any, batch_size: Any
+    task: Any,
+    variance: Any,
+    structure: Any,
+    backend: Any,
+    draws_per_member: Any,
+    seed: Any,
+    batch_size: Any,
+    member_axis: Any,
+    ignore_index: Any,
+    backbone: bool,
 ) -> Options:
     """Check the options that all members share."""
     task = None if task is None else checks.choice("task", task, TASKS)
@@ -79,6 +104,9 @@ def shared_options(
         draws_per_member=draws_per_member,
         seed=checks.integer("seed", seed, 0, 2**62),
         batch_size=checks.integer("batch_size", batch_size, 1),
+        member_axis=None if member_axis is None else checks.integer("member_axis", member_axis, -8, 8),
+        ignore_index=checks.integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
+        backbone=backbone,
     )
 
 
@@ -131,7 +159,7 @@ def _head(name: Any) -> str | None:
 def _precision(value: Any) -> float | None:
     value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
-        raise ValueError(f"prior_precision must be a positive number, or None to tune it; got {value!r}.")
+        raise ValueError(f"prior_precision must be a positive number or None; got {checks.brief(value)}.")
     return None if value is None else float(value)
 
 
@@ -143,7 +171,7 @@ def _anchor(anchor: Any) -> tuple[Tensor, ...]:
     if isinstance(anchor, Mapping):
         if "weight" not in anchor:
             raise ValueError(
-                f"prior_mean takes the anchor's head alone, not a whole model; got the keys {list(anchor)}."
+                f"prior_mean takes the anchor's head alone, not a whole model; got the keys {checks.brief(list(anchor))}."
             )
         anchor = (anchor["weight"], anchor.get("bias"))
     given = anchor if isinstance(anchor, tuple | list) and all(p is None or is_array(p) for p in anchor) else [anchor]
@@ -151,3 +179,8 @@ def _anchor(anchor: Any) -> tuple[Tensor, ...]:
     if not all(part.isfinite().all() for part in parts):
         raise ValueError("prior_mean must be finite.")
     return parts
+
+
+def members_listed(*options: Any) -> int:
+    """Return for how many members these options are given one by one, or 1."""
+    return max([1, *(len(o) for o in options if isinstance(o, list | tuple) or (is_array(o) and len(o.shape)))])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ..base.rows import IGNORED
 from ..capture.fingerprint import Fingerprint
 from ..capture.head import Head
 from ..data.overlap import RowSketch
@@ -29,6 +30,9 @@ class Options:
     draws_per_member: int | None
     seed: int
     batch_size: int
+    member_axis: int | None = None
+    ignore_index: int = IGNORED
+    backbone: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Fitted:
 
 @dataclass(frozen=True)
 class MemberState:
-    """A head on a source, with its weight in the mixture."""
+    """A head on a source, with its weight in the mixture. Until a fit, one may stand for all that a source holds."""
 
     source: int
     weight: float

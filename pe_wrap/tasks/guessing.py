@@ -20,6 +20,30 @@ def settle_task(name: str, outputs: int, link: str | None, label: str) -> str:
     return name
 
 
+def check_reading(task: str | None, features: HeadFeatures, joined: bool, targets: Tensor | None, label: str) -> None:
+    """Refuse outputs that one softmax a row would misread."""
+    layout, outputs = features.layout, features.mean.shape[1]
+    one_a_row = targets is not None and targets.numel() == layout.positions[0]
+    if layout.arranged and (
+        task == "classification" or (targets is not None and targets.numel() < features.mean.numel())
+    ):
+        raise ValueError(
+            f"{label} spreads the units of its head over the axes {layout.arranged}, which suits regression and "
+            "multilabel with a target for each. If one of those axes holds the members of an ensemble, pass "
+            "member_axis=. If it holds separate classifications, wrap each in an ensemble of its own."
+        )
+    if joined and task is None and one_a_row:
+        raise _ask("the model joins several heads, which could be classes or, given member_axis=, members")
+    if task in (None, "classification") and outputs == 1 and len(squeezed(layout.positions[1:])) == 1:
+        values = None if targets is None or one_a_row else targets.reshape(len(targets), -1).double()
+        one_hot = values is not None and len(values) > 3 * (task is None) and bool((values.amax(1) == 1).all())
+        if (one_a_row and task) or (one_hot and values is not None and is_distribution(values)):
+            raise ValueError(
+                f"{label} scores each of {layout.positions[1]} choices with the same head, and a softmax across them "
+                'is not supported. To treat each choice as a yes or no, pass task="binary" and one-hot labels.'
+            )
+
+
 def guess_task(features: HeadFeatures, link: str | None, targets: Tensor | None) -> str:
     """Return the task's name, or raise an error that asks for it."""
     outputs = features.mean.shape[1]

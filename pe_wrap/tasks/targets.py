@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..base.rows import Layout, as_rows
+from ..base.rows import Layout
 
 
 class Targets(NamedTuple):
@@ -25,5 +25,10 @@ def per_output(targets: Tensor, layout: Layout, outputs: int) -> Tensor:
     """Arrange targets with one value for each output as (B, C), without ever broadcasting."""
     shape = layout.shape(outputs)
     if squeezed(targets.shape) != squeezed(shape):
-        raise ValueError(f"the targets have shape {tuple(targets.shape)}, but the output has shape {shape}")
-    return as_rows(targets.reshape(shape), layout.axis or -1)
+        found, positions, hint = squeezed(targets.shape[1:]), squeezed(layout.positions[1:]), ""
+        if len(found) == len(positions) > 1 and all(a > b for a, b in zip(found, positions, strict=True)):
+            hint = ". Wrap the model in a module that resizes its logits to the masks with F.interpolate"
+        elif layout.arranged or len(found) < len(positions):
+            hint = ". If an axis of the output holds the members of an ensemble, pass member_axis="
+        raise ValueError(f"the targets have shape {tuple(targets.shape)}, but the output has shape {shape}{hint}")
+    return layout.rows(targets, outputs)

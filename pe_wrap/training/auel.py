@@ -66,6 +66,8 @@ def train_auel(
         raise TypeError("make_model must be a function that returns a fresh model, such as lambda: MyNet().")
     if options.get("process_group") is not None:
         raise ValueError("train_auel runs in one process. Under torchrun, use auel_weights and add in your own loop.")
+    if options.get("backbone") is not None or options.get("member_axis") is not None:
+        raise ValueError("train_auel trains one whole model at a time, so it takes neither backbone= nor member_axis=.")
     check_reusable(val_data)
     # Stand-ins for the members let every option be checked before anything is trained.
     runner, blank = parts_of(ProbabilisticEnsemble.from_models([nn.Identity() for _ in range(n_members)], **options))
@@ -102,7 +104,7 @@ def train_auel(
 
 def _with_model(runner: Runner, model: nn.Module, device: torch.device | str | None, variance: str | None) -> Runner:
     index = len(runner.sources)
-    arguments.check_model(model, index, [])
+    arguments.check_model(model, f"Member {index}")
     if any(model is source.given for source in runner.sources):
         raise ValueError("make_model returned the same model twice. It must build a fresh one on each call.")
     source = Source(model if device is None else model.to(device), index, variance)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..base import checks
 from ..base.randomness import borrowed_randomness
-from ..capture.source import Source
+from ..capture.source import sources_of
 from ..data.indexed import Indexed
 from ..ensemble import ProbabilisticEnsemble, parts_of
 from ..passes.fit import fit
@@ -46,11 +46,15 @@ def refine_members(
     learning_rate = checks.number("learning_rate", learning_rate, 0)
     if runner.ranks.is_shared:
         raise ValueError("refine_members runs in one process, and this ensemble has a process_group.")
+    if state.options.backbone or state.options.member_axis is not None:
+        raise ValueError("refine_members trains each member apart, and these share a backbone or a module.")
     check_reusable(val_data)
     data = Indexed.of(train_data, state.options.batch_size, "train_data")
     with borrowed_randomness(seed):
         weights = assignment_weights(runner, state, data, top)
-    copies = replace(runner, sources=tuple(Source(copy.deepcopy(s.model), s.index, s.variance) for s in runner.sources))
+    copies = replace(
+        runner, sources=sources_of((copy.deepcopy(s.model) for s in runner.sources), state.options.variance, None)
+    )
     for index, (source, member) in enumerate(zip(copies.of(state), state.members, strict=True)):
         trainer = train or Trainer(copies, replace(state, members=(member,)), val_data, learning_rate, epochs, 200, 1)
         with borrowed_randomness(1000 * seed + index):

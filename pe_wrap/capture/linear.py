@@ -1,0 +1,139 @@
+"""The calls that can be a head, each read as one matrix applied at every position of its output."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base.nested import plain, tensors
+from ..base.windows import Window
+from .operations import Function, name_of
+
+ORDINARY, TRANSPOSED, PRODUCT = "", "transposed", "product"
+_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm")
+KINDS: dict[Function, str] = {
+    **dict.fromkeys((F.linear, torch.conv1d, torch.conv2d, torch.conv3d), ORDINARY),
+    **dict.fromkeys((torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d), TRANSPOSED),
+    **{getattr(owner, name): PRODUCT for owner in (torch, Tensor) for name in _PRODUCTS},
+    **dict.fromkeys((Tensor.__matmul__, torch.einsum), PRODUCT),
+}
+_ARGUMENTS = {
+    ORDINARY: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    TRANSPOSED: ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
+}
+OWN = "_own"
+"""What a model is called beside its backbone."""
+
+
+class Layer(NamedTuple):
+    """One such call, and how to know it among the others of a pass."""
+
+    weight: str
+    """The name of its weight or, if that is computed, of a tensor that it is computed from."""
+    bias: str | None
+    kind: str = ORDINARY
+    side: int = 1
+    """Which operand is the weight."""
+    order: int = 0
+    """How many calls with that weight, or with a computed one of its shape, come before it."""
+    calls: int = 1
+    shape: tuple[int, ...] = ()
+    """That of a computed weight."""
+    marks: tuple[float, ...] = ()
+    """A few entries of a computed weight."""
+
+    @property
+    def name(self) -> str:
+        """The module's name, or the weight's if no module stands for the call."""
+        suffix = r"(^|\.)(parametrizations\.)?weight(_orig|_g|_v|\.original\d*)?$"
+        return re.sub(suffix, "", self.weight.removeprefix(f"{OWN}."))
+
+
+class LayerCall(NamedTuple):
+    """What such a call was given."""
+
+    features: Tensor
+    """(..., channels)."""
+    matrices: Tensor
+    """(slices, units, channels, *kernel): a view of the weight. A batched one has several slices."""
+    bias: Tensor | None
+    axis: int | None
+    """The output's axis of units."""
+    window: Window | None = None
+
+
+def operands(function: Function, args: Any, kwargs: Any) -> list[Tensor]:
+    """Return the two tensors that a call of one of `KINDS` multiplies, or none if there are not two."""
+    if KINDS[function] != PRODUCT:
+        return [*args[:2], *(kwargs[name] for name in ("input", "weight")[len(args) :])]
+    found = tensors((args, kwargs))[name_of(function) in ("addmm", "baddbmm") :]
+    return found if len(found) == 2 else []
+
+
+def marks_of(weight: Tensor) -> Tensor:
+    """Return up to 32 entries, spread evenly."""
+    places = torch.linspace(0, weight.numel() - 1, min(32, weight.numel()), dtype=torch.float64).long()
+    return plain(weight).detach().take(places.to(weight.device)).cpu().double()
+
+
+def layer_call(function: Function, args: Any, kwargs: Any, side: int, output: Tensor) -> LayerCall | None:
+    """Read a call whose operand `side` is the weight. Return None if its units do not all read the same features."""
+    pair, kind = [plain(tensor) for tensor in operands(function, args, kwargs)], KINDS[function]
+    features, weight = pair[1 - side], pair[side]
+    if function is torch.einsum:
+        return _einsum(args[0], features, weight, side, output.ndim)
+    if kind == PRODUCT:
+        bias = args[0] if name_of(function) in ("addmm", "baddbmm") else None
+        if weight.ndim == 1:
+            return LayerCall(features, weight[None, None], None, None) if side else None
+        if features.ndim < 2 or kwargs.get("alpha", 1) != 1:
+            return None
+        features, weight = (features, weight.mT) if side else (features.mT, weight)
+        features = features.expand(*output.shape[:-2], *features.shape[-2:])
+        bias = bias if bias is not None and bias.numel() == math.prod(weight.shape[:-1]) else None
+        return LayerCall(features, weight[None].flatten(0, -3), bias, -1 if side else output.ndim - 2)
+    given = dict(zip(_ARGUMENTS[kind], args, strict=False), **kwargs)
+    if function is F.linear:
+        return LayerCall(features, weight[None], given.get("bias"), -1) if weight.ndim == 2 else None
+    if given.get("groups", 1) != 1 or features.ndim != weight.ndim:
+        return None
+    matrices = weight.transpose(0, 1) if kind == TRANSPOSED else weight
+    window = _window(given, features, output, kind == TRANSPOSED)
+    return LayerCall(features.movedim(1, -1), matrices[None], given.get("bias"), 1, window)
+
+
+def _window(given: dict[str, Any], features: Tensor, output: Tensor, transposed: bool) -> Window | None:
+    """Return None if each position reads only its own."""
+    kernel = tuple(given["weight"].shape[2:])
+
+    def sizes(value: Any) -> tuple[int, ...]:
+        values = tuple(value) if isinstance(value, tuple | list) else (value,)
+        return values * (len(kernel) // len(values))
+
+    stride, dilation, padding = sizes(given.get("stride", 1)), sizes(given.get("dilation", 1)), given.get("padding", 0)
+    if isinstance(padding, str):
+        padding = [step * (size - 1) // 2 * (padding == "same") for step, size in zip(dilation, kernel, strict=True)]
+    if max(*kernel, *stride) == 1 and not any(sizes(padding)):
+        return None
+    grids = (tuple(tensor.shape[2:]) for tensor in (features, output))
+    return Window(next(grids), next(grids), kernel, stride, sizes(padding), dilation, transposed)
+
+
+def _einsum(equation: Any, features: Tensor, weight: Tensor, side: int, ndim: int) -> LayerCall | None:
+    terms, _, out = str(equation).replace(" ", "").replace("...", ".").partition("->")
+    if terms.count(",") != 1:
+        return None
+    own, other = terms.split(",")[side], terms.split(",")[1 - side]
+    summed, units = set(own) - set(out), [letter for letter in out if letter in own and letter not in other]
+    if len(summed) != 1 or summed != set(other) - set(out) or not units or "." in own:
+        return None
+    inner, unit, positions = summed.pop(), units[-1], out.replace(units[-1], "")
+    slices = "".join(letter for letter in positions if letter in own)
+    matrices = torch.einsum(f"{own}->{slices}{unit}{inner}", weight)[None].flatten(0, -3)
+    ones = features.new_ones([weight.shape[own.index(letter)] for letter in units[:-1]])
+    spread = f"{other},{''.join(units[:-1])}->{positions}{inner}".replace(".", "...")
+    at = out.index(unit) if "." not in out[: out.index(unit)] else ndim + out.index(unit) - len(out)
+    return LayerCall(torch.einsum(spread, features, ones), matrices, None, -1 if at == ndim - 1 else at)
