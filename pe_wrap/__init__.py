@@ -4,6 +4,9 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from .data.indexed import with_weights
+from .decisions.abstention import abstention
+from .decisions.monitor import Monitor
+from .decisions.selection import select
 from .ensemble import ProbabilisticEnsemble
 from .evaluation.report import Report, evaluate
 from .io import old_pickles as _old_pickles
@@ -18,19 +21,22 @@ from .weighting.agnostic import agnostic_bayes
 __all__ = [
     "Features",
     "Member",
+    "Monitor",
     "Prediction",
     "ProbabilisticEnsemble",
     "Report",
+    "abstention",
     "agnostic_bayes",
     "auel_loss",
     "evaluate",
     "refine_members",
+    "select",
     "train_auel",
     "with_weights",
 ]
 
 _old_pickles.register()
-for _public in (Features, Member, Prediction, ProbabilisticEnsemble, Report):
+for _public in (Features, Member, Monitor, Prediction, ProbabilisticEnsemble, Report):
     _public.__module__ = __name__  # So that a pickle names no internal module.
 
 

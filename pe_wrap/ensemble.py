@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from .base import checks
 from .capture.source import Source, sources_of
 from .data.calls import Call, Collate, Unpack
-from .data.indexed import Indexed
 from .io import pickles, storage
 from .io.export import export
 from .member import Member
@@ -41,7 +40,7 @@ class ProbabilisticEnsemble(nn.Module):
     `parameters()` and type casts do not reach them; `.to(device)` does.
 
     Wherever a method takes data, that is a DataLoader, any iterable of batches, a Dataset, or an `(X, y)` pair of
-    tensors or arrays.
+    tensors, arrays, DataFrames or lists. With `collate_fn` it may also be a list of examples.
     """
 
     def __init__(self, *parts: Any) -> None:
@@ -175,8 +174,8 @@ class ProbabilisticEnsemble(nn.Module):
     def predict(self, *args: Any, **kwargs: Any) -> Prediction:
         """Return predictions with their uncertainties.
 
-        Call it as you call the models. It also takes one mapping of keywords, the result of `features`, or one
-        DataLoader, Dataset or iterator, whose targets it ignores.
+        Call it as you call the models. It also takes one mapping of keywords, the result of `features`, or data in any
+        form that `fit` takes, whose targets it ignores.
         """
         return predict.predict(*self._parts, Call(args, kwargs))
 
@@ -244,8 +243,8 @@ class ProbabilisticEnsemble(nn.Module):
         As in the paper, members count equally and calibration is not used. `data` is an indexable Dataset, a
         DataLoader over one, or an `(X, y)` pair.
         """
-        indexed = Indexed.of(data, self._parts[1].options.batch_size, "data")
-        return auel_weights(*self._parts, indexed, checks.number("a", a, 0))
+        runner, state = self._parts
+        return auel_weights(runner, state, runner.indexed(state, data, "data"), checks.number("a", a, 0))
 
     def add(
         self,

@@ -10,8 +10,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from .data.batches import batches
+from .data.columns import Columns, aligned, columns_of
 from .ensemble import ProbabilisticEnsemble, parts_of
 from .passes.fit import fit
+from .passes.runner import Runner
 from .predictive.prediction import Prediction
 from .tasks import TASKS
 
@@ -53,7 +55,9 @@ class _Estimator(BaseEstimator):
         """Check the rows on a stand-in, so that a `fit` that fails leaves no trace."""
         if (X_val is None) != (y_val is None):
             raise ValueError("Pass X_val and y_val together.")
-        stand_in = copy.copy(self)
+        stand_in, columns = copy.copy(self), self._columns(X)
+        X, X_val = aligned(X, columns), aligned(X_val, columns)
+        y_val = aligned(y_val, columns_of(y))
         X, y = validate_data(stand_in, X, y, allow_nd=True, multi_output=True)
         if X_val is None:
             return (self._typed(X), y), None
@@ -63,9 +67,10 @@ class _Estimator(BaseEstimator):
     def _fit(self, X: Any, train: _Rows, val: _Rows | None, task: str) -> Self:
         runner, state = parts_of(self.ensemble)
         state = state.for_task(state.fit.task.name if state.fit else state.options.task or task)
-        fitted = ProbabilisticEnsemble(replace(runner, unpack=None), state).fit(train, val)
+        state = replace(state, options=replace(state.options, columns=self._columns(X)))
+        fitted = ProbabilisticEnsemble(_for_arrays(runner), state).fit(train, val)
         self._check_task(fitted)
-        validate_data(self, X, skip_check_array=True)
+        validate_data(self, aligned(X, state.options.columns), skip_check_array=True)
         self.ensemble_ = fitted
         return self
 
@@ -73,10 +78,13 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         runner, state = parts_of(self._check_task(self._current))
         # Only `fit` learns the columns' names and number.
-        refitted = hasattr(self, "ensemble_")
+        refitted, X = hasattr(self, "ensemble_"), aligned(X, state.options.columns)
         X = validate_data(self, X, reset=False, allow_nd=True) if refitted else check_array(X, allow_nd=True)
-        pe = ProbabilisticEnsemble(replace(runner, unpack=None), state)
+        pe = ProbabilisticEnsemble(_for_arrays(runner), state)
         return pe.predict(iter(batches(self._typed(X), state.options.batch_size, "X")[0]))
+
+    def _columns(self, X: Any) -> Columns:
+        return parts_of(self.ensemble)[1].options.columns or columns_of(X)
 
     def _typed(self, X: np.ndarray) -> np.ndarray:
         """Turn whole numbers into floats, unless the model looks them up in an embedding."""
@@ -156,7 +164,7 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
         pe, (runner, state) = self.ensemble, parts_of(self.ensemble)
         if state.fit is None:
             options = replace(state.options, task=state.options.task or "classification", structure="diag")
-            runner = replace(runner, unpack=None)
+            runner = _for_arrays(runner)
             pe = ProbabilisticEnsemble(runner, fit(runner, replace(state, options=options), rows[:2]))
         return _columns(self._check_task(pe))
 
@@ -187,6 +195,10 @@ class EnsembleRegressor(RegressorMixin, _Estimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _for_arrays(runner: Runner) -> Runner:
+    return replace(runner, unpack=None, collate=None)
 
 
 def _columns(pe: ProbabilisticEnsemble) -> int:

@@ -15,7 +15,8 @@ def as_double(value):
 def jacobian(model, head, logits):
     """Return the outputs (rows, C) and their Jacobian (rows, C, units, D) in the head's weight and bias.
 
-    `logits(model)` gives the outputs before any link, with the classes last.
+    `logits(model)` gives the outputs before any link, with the classes last. `head` is a layer's name, or a function
+    that returns the head's tensors, each with the units first.
     """
     model = copy.deepcopy(model).double().eval()
     layer = model.get_submodule(head) if isinstance(head, str) else None

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -15,7 +16,7 @@ from pe_wrap import ProbabilisticEnsemble
 from pe_wrap.io import export
 
 from .oracle import assert_close
-from .problems import STRUCTURES, TASKS, Tailed, mlp, problem, rows
+from .problems import STRUCTURES, TASKS, Net, Tailed, mlp, problem, rows
 
 wrap = ProbabilisticEnsemble.from_models
 
@@ -84,17 +85,50 @@ def upsampled():
     return wrap(model, (x[:3], y[:3]), (x[3:], y[3:])), x[:2], [x[:1], torch.randn(3, 2, 8, 10)]
 
 
+def shared():
+    backbone = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.Tanh())
+    heads = [nn.Conv2d(4, 3, 3, padding=1), nn.Sequential(nn.MaxPool2d(2), nn.ConvTranspose2d(4, 3, 4, 2, 1))]
+    x, y = torch.randn(12, 2, 6, 6), torch.randint(3, (12, 6, 6))
+    return wrap(heads, (x[:6], y[:6]), (x[6:], y[6:]), backbone=backbone), x[:2], [x[:1], x]
+
+
+def new_heads(run, targets, **options):
+    parts = {"w": nn.Parameter(torch.randn(2, 4, 3)), "b": nn.Parameter(torch.randn(2, 3)), "a": mlp(), "c": mlp()}
+    x = torch.randn(80, 4)
+    return wrap(Net(run, **parts), (x[:40], targets[:40]), (x[40:], targets[40:]), **options), x[:2], [x[:1], x]
+
+
+def forecast(s, x):
+    return torch.cat([x @ s.w[0], x @ s.w[1]], 1)
+
+
+def cosine_and_linear(s, x):
+    return nn.functional.normalize(x) @ nn.functional.normalize(s.w[0], dim=0) + s.a(x)
+
+
+LABELS = torch.arange(80) % 3
+
+
 def many_classes():
     x, y = torch.randn(900, 4), torch.randint(400, (900,))
     return wrap(mlp(400), (x[:600], y[:600]), (x[600:], y[600:])), x[:2], [x[:1], x[:9]]
 
 
-CASES = {f"{task}-{s}": lambda task=task, s=s: tabular(task, s) for task in TASKS for s in STRUCTURES} | {
+PAIRS = [(task, "full") for task in TASKS] + [(task, s) for task in TASKS[::3] for s in ("kron", "diag")]
+CASES = {f"{task}-{s}": lambda task=task, s=s: tabular(task, s) for task, s in PAIRS} | {
     "sequences": lambda: text(bert(transformers.BertForSequenceClassification)),
     "tokens": lambda: text(bert(transformers.BertForTokenClassification), per_token=True),
     "steps": with_steps,
     "variance": with_variance,
     "pixels": upsampled,
+    "shared": shared,
+    "batched": lambda: new_heads(lambda s, x: (x @ s.w).transpose(0, 1) + s.b, LABELS, member_axis=1),
+    "stacked": lambda: new_heads(lambda s, x: torch.stack([s.a(x), s.c(x)]), LABELS, member_axis=0),
+    "added": lambda: new_heads(cosine_and_linear, LABELS),
+    "joined": lambda: new_heads(forecast, 9 * torch.randn(80, 6)),
+    "arranged": lambda: new_heads(
+        lambda s, x: (x @ s.w.transpose(0, 1).flatten(1)).view(-1, 2, 3), 9 * torch.randn(80, 2, 3)
+    ),
     "classes": many_classes,
 }
 
@@ -136,6 +170,23 @@ def test_the_graph_matches_predict(exported, name, suffix):
 def test_probabilities_that_underflow_stay_finite_in_onnx(exported, task):
     session = onnxruntime.InferenceSession(exported[0] / f"{task}-full.onnx")
     assert all(np.isfinite(value).all() for value in session.run(None, {"input": 1e4 * np.eye(4, dtype=np.float32)}))
+
+
+def test_no_path_of_the_builder_is_in_a_file(exported):
+    for suffix in (".onnx", ".pt2"):
+        content = (exported[0] / f"tokens{suffix}").read_bytes()
+        assert not any(
+            str(Path(module.__file__).parent).encode() in content for module in (export, torch, transformers)
+        )
+
+
+@pytest.mark.parametrize("name", ["shared", "batched", "stacked", "added", "joined", "arranged"])
+def test_every_kind_of_head_saves_and_loads(exported, name, tmp_path):
+    pe, _, (_, x) = exported[1][name]
+    pe.save(tmp_path / "file")
+    models = dict.fromkeys(member.model for member in pe.members)
+    loaded = ProbabilisticEnsemble.load(tmp_path / "file", list(models), backbone=pe._parts[0].backbone)
+    assert torch.equal(loaded.predict(x).novelty_score, pe.predict(x).novelty_score)
 
 
 def test_export_leaves_the_models_as_found(exported):

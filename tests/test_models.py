@@ -244,11 +244,11 @@ def test_an_auxiliary_head_that_runs_last(join):
     )
 
 
-def test_two_heads_averaged_need_a_name():
-    model = TwoHeads(lambda a, b: (a + b) / 2)
-    with pytest.raises(ValueError, match=r"Member 0 .*'other' and 'head'. Pass head="):
+def test_one_of_two_heads_can_be_named_and_a_product_needs_that():
+    for model in (TwoHeads(lambda a, b: (a + b) / 2), TwoHeads(lambda a, b: a * SCALE + b)):
+        assert_matches(exact(model, (X, Y), head="head"), X, model, "head", lambda m: m(X.double()))
+    with pytest.raises(ValueError, match=r"Member 0 .*'head' and 'other'. Pass head="):
         exact(model, (X, Y))
-    assert_matches(exact(model, (X, Y), head="head"), X, model, "head", lambda m: m(X.double()))
 
 
 class Custom(Tailed):
@@ -260,11 +260,9 @@ class Custom(Tailed):
     ("make", "message"),
     [
         (lambda: Custom(lambda m, h: m.head(h) + m.head(-h)), "'head'.*called 2 times"),
-        (lambda: Custom(lambda m, h: 9 * F.linear(F.normalize(h), F.normalize(m.head.weight))), "cosine head"),
-        (lambda: Custom(lambda m, h: F.normalize(h) @ F.normalize(m.head.weight).T), "'body'.*not linear"),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), "weight normalisation"),
         (lambda: Custom(lambda m, h: m.head(F.dropout(h, training=True))), "random even in eval mode"),
-        (lambda: Custom(lambda m, h: m.head((h[:, :3] @ m.head.weight).tanh())), "tied embeddings"),
+        (lambda: Custom(lambda m, h: F.linear(h, m.head.weight * h.mean())), "weight .* depends on the input"),
+        (lambda: nn.Sequential(nn.Unflatten(1, (4, 1)), nn.Conv1d(4, 4, 1, groups=2)), "different groups of features"),
         (lambda: Tailed(lambda z, h: (z + 100).relu()), "'head'.*relu"),
         (lambda: Tailed(lambda z, h: z.clamp(-1e3, 1e3)), "'head'.*clamp"),
         (lambda: Tailed(lambda z, h: z.softmax(0)), "'head'.*softmax"),

@@ -112,9 +112,12 @@ def test_a_rare_class_is_flagged_about_as_often_as_a_common_one():
     pe, test = wrap(model, draw(5000), draw(10_000)), draw(30_000)
     report, out = evaluate(pe, test), pe.predict(test[0])
     groups = report.to_dict()["flagged"]
-    assert groups[1] == {"rows": (out.labels == 1).sum(), "share": pytest.approx(flagged(out.novelty[out.labels == 1]))}
-    assert groups[1]["share"] < 0.12
-    assert groups[0]["share"] == pytest.approx(0.05, abs=0.01)
+    assert groups["1"] == {
+        "rows": (out.labels == 1).sum(),
+        "share": pytest.approx(flagged(out.novelty[out.labels == 1])),
+    }
+    assert groups["1"]["share"] < 0.12
+    assert groups["0"]["share"] == pytest.approx(0.05, abs=0.01)
     assert "predicted 1" in repr(report)
 
 

@@ -70,6 +70,8 @@ GOOD_BATCHES = [
     lambda x, y: {"x": x, "labels": y},
     lambda x, y: collections.UserDict(image=x, target=y),
     lambda x, y: ({"x": x}, y),
+    lambda x, y: (x.numpy().astype(">f8"), y.numpy()),
+    lambda x, y: (x.as_subclass(type("Image", (torch.Tensor,), {})), y.as_subclass(type("Mask", (torch.Tensor,), {}))),
 ]
 ODD_BATCHES = [
     lambda x, y: ((x, x), y),
@@ -79,15 +81,25 @@ ODD_BATCHES = [
 ]
 
 
+HEADS = [
+    lambda layer, h: layer(h),
+    lambda layer, h: h @ layer.weight.T + layer.bias,
+    lambda layer, h: torch.einsum("btd,cd->btc", h, layer.weight) + layer.bias,
+    lambda layer, h: F.linear(h, layer.weight.clone(), layer.bias),
+    lambda layer, h: F.conv1d(h.mT, layer.weight[..., None], layer.bias).mT,
+    lambda layer, h: torch.cat([F.linear(h, w, b) for w, b in zip(layer.weight.split(2), layer.bias.split(2))], -1),
+]
+
+
 class Model(nn.Module):
-    def __init__(self, outputs, steps, link, container):
+    def __init__(self, outputs, apply_head, steps, link, container):
         super().__init__()
         self.body, self.head = nn.Linear(2, 3), nn.Linear(3, outputs)
-        self.steps, self.link, self.container = steps, link, container
+        self.apply_head, self.steps, self.link, self.container = apply_head, steps, link, container
 
     def logits(self, x):
         h = self.body(x).tanh()
-        z = self.head(h)
+        z = self.apply_head(self.head, h)
         for name in self.steps:
             z = STEPS[name](z, h)
         return z, h
@@ -103,11 +115,12 @@ class Model(nn.Module):
     steps=st.lists(st.sampled_from(3 * list(LINEAR) + list(OTHER)), max_size=4),
     batch=st.sampled_from(4 * GOOD_BATCHES + ODD_BATCHES),
     container=st.sampled_from(OUTPUTS),
+    head=st.sampled_from(HEADS),
     seed=st.integers(0, 1000),
 )
-def test_right_or_clearly_refused(task, steps, batch, container, seed):
+def test_right_or_clearly_refused(task, steps, batch, container, head, seed):
     torch.manual_seed(seed)
-    model = Model(1 if task == "binary" else 3, steps, LINKS[task][seed % len(LINKS[task])], container)
+    model = Model(1 if task == "binary" else 3, head, steps, LINKS[task][seed % len(LINKS[task])], container)
     x = torch.randn(5, 3, 2)
     noisy = model.logits(x)[0].detach().nan_to_num() + torch.randn(1)
     y = noisy.argmax(-1) if task == "classification" else noisy if task == "regression" else noisy > 0
@@ -118,5 +131,5 @@ def test_right_or_clearly_refused(task, steps, batch, container, seed):
     else:
         assert_matches(pe, x, model, "head", lambda m: m.logits(x.double())[0], task, tolerance=1e-3)
         return
-    assert batch in ODD_BATCHES or not LINEAR.keys() >= set(steps), refusal
+    assert batch in ODD_BATCHES or (head is HEADS[-1] and steps) or not LINEAR.keys() >= set(steps), refusal
     assert any(remedy in refusal for remedy in ("Wrap the model", "unpack=", "head=")), refusal

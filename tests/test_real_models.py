@@ -77,10 +77,9 @@ def test_squeezenet_is_refused():
         exact(model, (IMAGES, LABELS))
 
 
-def test_distilled_deit_needs_a_name():
+def test_distilled_deit_has_two_heads_unless_one_is_named():
     model = timm.create_model("deit_tiny_distilled_patch16_224", **VIT)
-    with pytest.raises(ValueError, match="'head_dist' and 'head'. Pass head="):
-        exact(model, (IMAGES, LABELS))
+    assert exact(model, (IMAGES, LABELS)).members[0].head_name == "head + head_dist"
     assert_matches(exact(model, (IMAGES, LABELS), head="head"), IMAGES, model, "head", lambda m: m(IMAGES.double()))
 
 

@@ -33,7 +33,7 @@ X, Y = rows("classification", 60, 0)
         ({"draws_per_member": 10**9}, "draws_per_member must be an integer from 2"),
         ({"batch_size": 0}, "batch_size must be an integer of at least 1"),
         ({"seed": 0.5}, "seed must be an integer"),
-        ({"head": "fc"}, r"no linear layer or 1×1 convolution named 'fc'.*\['0', '2'\]"),
+        ({"head": "fc"}, r"no linear layer or convolution named 'fc'.*\['0', '2'\]"),
         ({"head": "0"}, "the layer '0' does not explain the output"),
         ({"head": 2}, "head must be the name of a layer"),
         ({"unpack": "x"}, "unpack must be a function"),

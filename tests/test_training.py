@@ -12,6 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, default_collate
 
 from pe_wrap import ProbabilisticEnsemble, auel_loss, evaluate, refine_members, train_auel, with_weights
+from pe_wrap.data.calls import Signature
+from pe_wrap.data.indexed import Indexed
 
 from .oracle import assert_close
 from .problems import OUTPUTS, TASKS, Tailed, loss, mlp, problem, rows
@@ -281,3 +283,46 @@ def test_default_refinement_is_gentle(task):
     metric = "rmse" if task == "regression" else "nll"
     assert after[metric] == pytest.approx(before[metric], rel=0.05)
     assert after[metric] != before[metric]
+
+
+class WithExtraState(nn.Sequential):
+    note = None
+
+    def get_extra_state(self):
+        return {"note": self.note}
+
+    def set_extra_state(self, state):
+        self.note = state["note"]
+
+
+def test_checkpoints_keep_extra_state_and_notice_damage_and_other_inputs(tmp_path):
+    def run(x, train=pytest.fail):
+        return train_auel(lambda: WithExtraState(*mlp()), (x, Y), n_members=1, train=train, checkpoint_dir=tmp_path)
+
+    run(X, lambda model, _: setattr(model, "note", "trained"))
+    assert run(X.double() * (1 + 1e-6)).members[0].model.note == "trained"
+    with pytest.raises(ValueError, match="other inputs"):
+        run(X.flip(1))
+    path = tmp_path / "member-0.safetensors"
+    path.write_bytes(path.read_bytes()[:-4] + b"four")
+    with pytest.raises(ValueError, match="checksum"):
+        run(X)
+
+
+def test_refinement_never_returns_worse_members_unannounced():
+    case = problem()
+    pe = case.wrap()
+    refined = refine_members(pe, case.train, case.val, epochs=3, learning_rate=3.0)
+    assert all(same_weights(new.model, old) for new, old in zip(refined.members, case.models))
+    with pytest.warns(UserWarning, match="got worse: its training loss"):
+        refine_members(pe, case.train, epochs=3, learning_rate=3.0)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_the_users_workers_are_kept_and_need_not_receive_unpack():
+    options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 3, "timeout": 200}
+    loader = DataLoader(TensorDataset(Y, X), 64, multiprocessing_context="spawn", **options)
+    indexed = Indexed.of(loader, 256, "data", None, ())
+    weighted = indexed.for_training(torch.arange(120.0), Signature.of(mlp()), lambda batch: (batch[1], batch[0]))
+    assert {name: getattr(weighted, name) for name in options} == options
+    assert torch.equal(torch.cat([inputs for inputs, _, _ in weighted]), X)

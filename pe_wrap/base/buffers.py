@@ -16,14 +16,15 @@ class RowBuffers:
     smaller are padded with NaN, or with −100 for labels.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, axis: int = 0) -> None:
+        self._axis = axis
         self._buffers: dict[str, Tensor] = {}
         self._rows: dict[str, int] = {}
 
     def add(self, parts: Mapping[str, Tensor]) -> None:
         """Append rows under each name."""
         for name, part in parts.items():
-            start = self._rows.get(name, 0)
+            start, part = self._rows.get(name, 0), part.transpose(0, self._axis) if self._axis else part
             self._rows[name] = end = start + part.shape[0]
             if not start:
                 self._buffers[name] = part
@@ -38,15 +39,13 @@ class RowBuffers:
 
     def result(self) -> dict[str, Tensor]:
         """Return each name's rows."""
-        return {
-            name: b if len(b) == self._rows[name] else b[: self._rows[name]].clone()
-            for name, b in self._buffers.items()
-        }
+        whole = {n: b if len(b) == self._rows[n] else b[: self._rows[n]].clone() for n, b in self._buffers.items()}
+        return {name: b.transpose(0, self._axis).contiguous() for name, b in whole.items()} if self._axis else whole
 
 
-def joined(batches: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+def joined(batches: Iterable[Mapping[str, Tensor]], axis: int = 0) -> dict[str, Tensor]:
     """Concatenate all of `batches`."""
-    buffers = RowBuffers()
+    buffers = RowBuffers(axis)
     for parts in batches:
         buffers.add(parts)
     return buffers.result()

@@ -1,5 +1,6 @@
 """Writes a file so that a crash leaves either the old one or the new one, whole."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 
@@ -51,3 +53,12 @@ def save_tensors(path: str | os.PathLike[str], tensors: Mapping[str, Tensor], me
 
     with replacing(path) as temporary, writing(path):
         save_file(dict(tensors), temporary, metadata)
+
+
+def checksum(tensors: Mapping[str, Tensor], text: str) -> str:
+    """Hash a description, and each tensor's name, shape, type and bytes."""
+    hasher = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        hasher.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
+        hasher.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

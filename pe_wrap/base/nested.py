@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from .checks import brief
+
 
 def is_array(value: Any) -> bool:
-    """Tell whether `value` is a tensor, a NumPy array, a DataFrame or a Series."""
-    return isinstance(value, Tensor | np.ndarray) or is_table(value)
+    """Tell whether `value` is a tensor, a NumPy array, a SciPy sparse matrix, a DataFrame or a Series."""
+    return isinstance(value, Tensor | np.ndarray) or is_table(value) or hasattr(type(value), "tocsr")
 
 
 def is_table(value: Any) -> bool:
@@ -22,19 +24,21 @@ def is_table(value: Any) -> bool:
 
 
 def to_tensor(array: Any) -> Tensor:
-    """Convert an array or a table of numbers, sharing its memory where torch can."""
+    """Convert an array or a table of numbers, sharing its memory where torch can. Missing cells become NaN."""
     if isinstance(array, Tensor):
-        return plain(array)
-    values = np.asarray(array)
-    if values.dtype.kind not in "biuf":
-        try:
-            values = values.astype(np.float64)
-        except (TypeError, ValueError):
-            raise TypeError(
-                f"Inputs and targets must be numbers; got a {type(array).__name__} of type {values.dtype}. "
-                "Encode them as they were for training."
-            ) from None
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        return plain(array).long() if array.dtype in (torch.uint16, torch.uint32, torch.uint64) else plain(array)
+    try:
+        values = np.asarray(array.toarray() if hasattr(type(array), "tocsr") else array)
+        if values.dtype.kind not in "biuf":
+            missing = np.asarray(array.isna()) if hasattr(array, "isna") else False
+            values = np.where(missing, np.nan, values.astype(object)).astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"Inputs and targets must be numbers in a regular shape; got a {type(array).__name__}: {brief(error)}. "
+            "Encode them as they were for training, or pass collate_fn=."
+        ) from None
+    wide = values.dtype.kind == "u" and values.itemsize > 1
+    return torch.from_numpy(np.require(values, np.int64 if wide else values.dtype.newbyteorder("="), ["C", "W"]))
 
 
 def is_subclass(tensor: Tensor) -> bool:
@@ -100,7 +104,7 @@ def tensors_inside(value: Any) -> list[Tensor]:
 
 def common_length(value: Any) -> int | None:
     """Return the length that all arrays inside `value` share, or None if they share none."""
-    lengths = {len(leaf) for leaf in leaves(value) if is_array(leaf) and len(leaf.shape)}
+    lengths = {leaf.shape[0] for leaf in leaves(value) if is_array(leaf) and len(leaf.shape)}
     return lengths.pop() if len(lengths) == 1 else None
 
 
@@ -110,7 +114,12 @@ def take_rows(value: Any, rows: slice | Tensor) -> Any:
     def take(leaf: Any) -> Any:
         if not is_array(leaf) or not len(leaf.shape):
             return leaf
-        index = rows if isinstance(leaf, Tensor) or isinstance(rows, slice) else rows.numpy()
-        return getattr(leaf, "iloc", leaf)[index]
+        if isinstance(leaf, Tensor):
+            if leaf.layout == torch.strided:
+                return leaf[rows] if isinstance(rows, slice) else plain(leaf)[rows]
+            index = torch.arange(leaf.shape[0], device=leaf.device)[rows]
+            return leaf.to_sparse_coo().index_select(0, index).to_sparse(layout=leaf.layout)
+        table = leaf.tocsr() if hasattr(type(leaf), "tocsr") else getattr(leaf, "iloc", leaf)
+        return table[rows if isinstance(rows, slice) else rows.numpy()]
 
     return map_leaves(take, value)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -51,6 +52,9 @@ class FrozenParameters(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = map_leaves(_detach_parameter, (args, kwargs or {}))
+        if func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu) and args[0].is_cuda:
+            with torch.backends.cudnn.flags(enabled=False):  # cuDNN has no backward pass in eval mode.
+                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import brief, warn
-from ..base.nested import common_length, take_rows, tensors_inside
+from ..base.nested import common_length, leaves, take_rows, tensors_inside
 from ..base.randomness import borrowed_randomness
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.conversion import Feeding, convert, needs_cast
+from ..data.examples import is_text
 from .head import Head
 from .linear import OWN, Layer
 from .outputs import MAIN_KEYS, Path, Slot, Unexplained, count_members, float_outputs, is_list_of_alike
@@ -211,4 +212,6 @@ class _Probe:
             raise ValueError(
                 f"{self.label} failed on the first batch, called as {self.call.describe()}: "
                 f"{type(error).__name__}: {brief(error)}\nIf those are not its inputs: {UNPACK_REMEDY}"
+                + " For strings, pass a tokenizer as collate_fn=."
+                * any(map(is_text, leaves(self.call)))
             ) from error

@@ -46,7 +46,9 @@ def with_taps(
     if names == () and head.position_axes == 1:
         return head
     with borrowed_randomness():
-        padding, readable = _Trial(source, head).run(call)
+        trial = _Trial(source, head)
+        head = replace(head, sequence_first=head.position_axes == 2 and trial.is_sequence_first(call))
+        padding, readable = (None, {}) if head.sequence_first else trial.run(call)
     if names is None:
         wide = [tap for tap in readable if tap.width >= _FEWEST_CHANNELS and (among is None or tap.weight in among)]
         pool = [tap for tap in wide if readable[tap] is not F.embedding] or wide[:1]
@@ -105,13 +107,26 @@ class _Trial:
                 )
         return padding, dict(found.values())
 
+    def is_sequence_first(self, call: Call) -> bool:
+        """Tell whether the examples lie along the output's second axis: mixing the first changes them, or cannot."""
+        rows = common_length(call)
+        whole = self._run(take_rows(call, torch.arange(3) % rows)) if rows else None
+        if whole is None or len(whole.outputs) != 3:
+            return whole is not None and whole.outputs.shape[1] == 3
+        mixed, count = self._run(take_rows(whole.fed, torch.tensor([1, 2, 2]))), whole.outputs.shape[1]
+        if mixed is None or self._close(whole.outputs[[1, 2, 2]], mixed.outputs):
+            return False
+        turned = self._run(map_leaves(lambda t: t.roll(1, 1) if _has_second_axis(t, count) else t, whole.fed))
+        return turned is not None and self._close(whole.outputs.roll(1, 1), turned.outputs)
+
     def _padding(self, whole: _Run) -> tuple[Padding | None, set[Tap]]:
         """Find what marks padding: cutting the sequences short must give the outputs that padding them does.
 
         Also return the taps that are as indifferent to padding as the outputs are.
         """
         first, per_position = next(iter(whole.inputs.values())), whole.outputs.ndim > 2
-        if first.ndim not in (2, 3) or whole.outputs.ndim > 3:
+        sparse = any(tensor.layout != torch.strided for tensor in whole.inputs.values())
+        if first.ndim not in (2, 3) or whole.outputs.ndim > 3 or sparse:
             return None, set(whole.readings)
         # An output for each position often ignores the later ones whatever they hold, so the trial proves less.
         marks = [mark for mark in candidates(self._source.model, whole.inputs) if mark[1] or not per_position]
@@ -162,6 +177,10 @@ class _Trial:
         eps = torch.finfo(torch.get_autocast_dtype(like.device.type) if autocast else like.dtype).eps
         tolerance = max(2e-3, 4 * eps) * one.float().norm()
         return one.shape == other.shape and bool((one - other).float().norm() <= tolerance)
+
+
+def _has_second_axis(leaf: object, length: int) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.shape[1:2] == (length,)
 
 
 def _cut(call: Call, length: int, keep: int) -> Call:

@@ -6,18 +6,23 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
+from ..base.checks import brief
 from ..base.nested import common_length, is_array, leaves, take_rows, to_tensor
+from .calls import Collate
+from .examples import as_loader, first_ndim, is_dataset, is_graph, is_text
 
 
-def batches(data: Any, batch_size: int, name: str) -> tuple[Iterable[Any], int | None]:
-    """Return the batches of `data`, and their number if it is known."""
-    data = with_array_targets(data)
+def batches(
+    data: Any, batch_size: int, name: str, collate: Collate | None = None, ndim: int | None = None
+) -> tuple[Iterable[Any], int | None]:
+    """Return the batches of `data`, and their number if it is known. See `as_loader` for the last two arguments."""
+    data = [data] if is_graph(data) else with_array_targets(data)
+    if not (isinstance(data, list) and is_columns(data) and len(data) < 4 and first_ndim(data) != (ndim or 0) - 1):
+        data = as_loader(data, batch_size, collate, ndim)
     if is_columns(data):
         rows = count_rows(data, name)
         starts = range(0, rows, batch_size)
         return (take_rows(data, slice(start, start + batch_size)) for start in starts), len(starts)
-    if is_dataset(data):
-        data = DataLoader(data, batch_size=batch_size)
     if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
         raise TypeError(
             f"{name} must be a DataLoader, an iterable of batches, a Dataset or an (X, y) pair of tensors or "
@@ -41,7 +46,7 @@ def count_rows(columns: Any, name: str) -> int:
     if rows is None:
         shapes = [tuple(leaf.shape) for leaf in leaves(columns) if is_array(leaf)]
         raise ValueError(
-            f"The arrays in {name} must have one row for each example; got shapes {shapes}. "
+            f"The arrays in {name} must have one row for each example; got shapes {brief(shapes)}. "
             "If they are batches, pass them in a list."
         )
     return rows
@@ -63,18 +68,22 @@ def is_columns(data: Any) -> bool:
     return isinstance(data, tuple) or like_a_pair
 
 
-def is_dataset(data: Any) -> bool:
-    """Tell whether `data` yields single rows. Not every such class derives from `Dataset`."""
-    if isinstance(data, Dataset):
+def is_data(value: Any, collate: Collate | None, ndim: int | None, inputs: int) -> bool | None:
+    """Tell whether an argument of `predict` is data as `fit` takes it, and not one batch. None means either.
+
+    `ndim` is None unless the training batches began with an array or a mapping of them, and they had so many `inputs`.
+    """
+    if isinstance(value, DataLoader | Dataset | Iterator) or (collate and is_text(value)):
         return True
-    if is_array(data) or isinstance(data, list | tuple | str | bytes | Mapping):
+    if is_array(value) or is_graph(value) or isinstance(value, Mapping | str):
         return False
-    return hasattr(data, "__getitem__") and hasattr(data, "__len__")
-
-
-def is_stream(data: Any) -> bool:
-    """Tell whether an argument of `predict` is a source of batches and not itself a batch."""
-    return isinstance(data, DataLoader | Dataset | Iterator)
+    if not isinstance(value, tuple | list):
+        return (collate is not None or ndim is not None) and (isinstance(value, Iterable) or is_dataset(value))
+    if ndim is None or not value:
+        return collate is not None and isinstance(value, list)
+    if is_array(value[0]) and len(value[0].shape) == ndim:
+        return False if len(value) == inputs else None
+    return not (len(value) == inputs and first_ndim(value) == ndim and isinstance(value, tuple))
 
 
 def _is_0_or_1(array: Any) -> bool:

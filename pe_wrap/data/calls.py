@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..base.checks import warn
-from ..base.nested import common_length, is_array, leaves, map_leaves, rebuilt, to_tensor
+from ..base.checks import brief, warn
+from ..base.nested import common_length, fields_of, is_array, leaves, map_leaves, rebuilt, to_tensor
+from ..base.rows import IGNORED
 
 Unpack = Callable[[Any], tuple[Any, Any]]
 Collate = Callable[[list[Any]], Any]
@@ -34,7 +35,8 @@ class Call(NamedTuple):
     def describe(self) -> str:
         """Write the call out, with shapes in place of tensors."""
         args, kwargs = map_leaves(_Described, self)
-        return f"model({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
+        given = ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
+        return f"model({given if len(given) < 300 else given[:300] + ' ...'})"
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,9 @@ class Signature:
         if isinstance(batch, Mapping):
             return Call((batch,), {}), targets_in(batch)
         if not isinstance(batch, tuple | list):
-            return Call((batch,), {}), None
+            # Which of a graph's nodes count is for the user to say, if it has masks for that.
+            fields = fields_of(batch)
+            return Call((batch,), {}), None if "train_mask" in fields else targets_in(fields)
         if not batch:
             raise ValueError(f"A batch has no items. {UNPACK_REMEDY}")
         inputs = fitted_inputs if len(batch) == fitted_inputs else self._count_inputs(batch)
@@ -147,13 +151,17 @@ class Signature:
             readings["mapping"] = Call((inputs,), {})
         if not readings:
             raise ValueError(
-                f"The model's forward needs {list(self.required)}, but the batch has {list(inputs)}. {UNPACK_REMEDY}"
+                f"The model's forward needs {list(self.required)}, but the batch has {brief(list(inputs))}. "
+                + UNPACK_REMEDY
             )
         return readings
 
 
-def target_tensor(targets: Any) -> Tensor | None:
-    """Return the targets on the CPU, where reading them does not make a device wait."""
+def target_tensor(targets: Any, ignore_index: int = IGNORED, discrete: bool = True) -> Tensor | None:
+    """Return the targets on the CPU, where reading them does not make a device wait.
+
+    The user's `ignore_index` becomes −100, or NaN unless they are `discrete`.
+    """
     if targets is None:
         return None
     if not is_array(targets):
@@ -161,7 +169,11 @@ def target_tensor(targets: Any) -> Tensor | None:
         if isinstance(targets, Mapping) or (len(items) > 1 and any(is_array(i) and len(i.shape) for i in items)):
             raise ValueError(f"The targets must be one tensor; got {len(items)} of them. {UNPACK_REMEDY}")
         targets = items[0] if len(items) == 1 and is_array(items[0]) else targets
-    return to_tensor(targets).detach().cpu()
+    values = to_tensor(targets).detach().cpu().to_dense()
+    if ignore_index == IGNORED:
+        return values
+    values = values.long() if discrete and not values.is_floating_point() else values.double()
+    return values.masked_fill(values == ignore_index, IGNORED if discrete else torch.nan)
 
 
 def targets_in(mapping: Mapping[str, Any]) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sized
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from ..base import checks
-from ..base.nested import map_leaves, tensors, to_tensor
+from ..base.nested import is_array, map_leaves, tensors, to_tensor
 from ..base.randomness import borrowed_randomness
-from .batches import count_rows, is_columns, is_dataset, with_array_targets
-from .calls import TARGET_KEYS, Signature, Unpack, targets_in
+from .batches import count_rows, is_columns, with_array_targets
+from .calls import TARGET_KEYS, Collate, Signature, Unpack, targets_in
+from .columns import Columns, aligned
+from .examples import as_loader, is_dataset
+
+_KEPT_OPTIONS = (
+    *("num_workers", "worker_init_fn", "pin_memory", "multiprocessing_context"),
+    *("persistent_workers", "prefetch_factor", "timeout"),
+)
 
 
 def with_weights(dataset: Any, weights: Any) -> Dataset[tuple[Any, Any, Tensor]]:
@@ -41,12 +49,15 @@ class Indexed:
     dataset: Any
     batch_size: int
     original: DataLoader[Any] | None
+    collate: Collate
 
     @classmethod
-    def of(cls, data: Any, batch_size: int, name: str) -> Indexed:
+    def of(cls, data: Any, batch_size: int, name: str, collate: Collate | None, columns: Columns) -> Indexed:
         """Find the dataset in `data`, or refuse data that has no stable order."""
         if not isinstance(data, DataLoader):
-            return cls(_indexable(data, name), batch_size, None)
+            if isinstance(loader := as_loader(data, batch_size, collate, None), DataLoader):
+                return cls(_indexable(loader.dataset, name, in_loader=True), batch_size, None, loader.collate_fn)
+            return cls(_indexable(aligned(data, columns), name), batch_size, None, default_collate)
         dataset = _indexable(data.dataset, name, in_loader=True)
         if data.batch_sampler is None:
             raise ValueError(f"Weights belong to rows, but {name} has batch_size=None. Let the loader do the batching.")
@@ -55,34 +66,28 @@ class Indexed:
                 f"Weights belong to rows, but the collate_fn of {name} reorders them. Keep their order; "
                 "pack_padded_sequence takes enforce_sorted=False."
             )
-        return cls(dataset, data.batch_size or batch_size, data)
+        return cls(dataset, data.batch_size or batch_size, data, data.collate_fn)
 
     def in_order(self) -> DataLoader[Any]:
         """Return a loader over every row of the dataset, by index."""
-        return DataLoader(self.dataset, self.batch_size, collate_fn=self._collate, **self._workers)
+        return DataLoader(self.dataset, self.batch_size, collate_fn=self.collate, **self._workers)
 
     def as_given(self) -> DataLoader[Any]:
         """Return a loader over the rows that the user's sampler picks."""
         if self.original is None:
             return self.in_order()
-        return DataLoader(self.dataset, collate_fn=self._collate, **self._sampling, **self._workers)
+        return DataLoader(self.dataset, collate_fn=self.collate, **self._sampling, **self._workers)
 
     def for_training(self, weights: Tensor, signature: Signature, unpack: Unpack | None) -> DataLoader[Any]:
         """Return a loader of `(inputs, targets, weights)`, with the user's sampler or else shuffled."""
-        collate = _WeightedCollate(self._collate, signature, unpack)
-        return DataLoader(
-            _Weighted(self.dataset, weights, _whole_item), collate_fn=collate, **self._sampling, **self._workers
-        )
-
-    @property
-    def _collate(self) -> Callable[[list[Any]], Any]:
-        return default_collate if self.original is None else self.original.collate_fn
+        rows, collate = _Weighted(self.dataset, weights, _whole_item), functools.partial(_with_weights, self.collate)
+        loader = _Splitting(rows, collate_fn=collate, **self._sampling, **self._workers)
+        loader.signature, loader.unpack = signature, unpack
+        return loader
 
     @property
     def _workers(self) -> dict[str, Any]:
-        names = (
-            () if self.original is None else ("num_workers", "worker_init_fn", "pin_memory", "multiprocessing_context")
-        )
+        names = () if self.original is None else _KEPT_OPTIONS
         return {name: getattr(self.original, name) for name in names}
 
     @property
@@ -128,17 +133,22 @@ class _Weighted(Dataset[Any]):
         return *self._arrange(self._dataset[index]), self._weights[index]
 
 
-@dataclass(frozen=True)
-class _WeightedCollate:
-    collate: Callable[[list[Any]], Any]
+class _Splitting(DataLoader[Any]):
+    """Splits each batch in this process, since `unpack` may be a lambda, which cannot be sent to a spawned worker."""
+
     signature: Signature
     unpack: Unpack | None
 
-    def __call__(self, pairs: list[tuple[Any, Tensor]]) -> tuple[Any, Any, Tensor]:
-        call, targets = self.signature.split(self.collate([item for item, _ in pairs]), self.unpack)
-        inputs = call.args[0] if len(call.args) == 1 else call.args
-        inputs = self.signature.without_targets(inputs) if isinstance(inputs, Mapping) else inputs
-        return inputs, targets, torch.stack([weight for _, weight in pairs])
+    def __iter__(self) -> Iterator[tuple[Any, Any, Tensor]]:  # type: ignore[override]
+        for batch, weights in super().__iter__():
+            call, targets = self.signature.split(batch, self.unpack)
+            inputs = call.args[0] if len(call.args) == 1 else call.args
+            inputs = self.signature.without_targets(inputs) if isinstance(inputs, Mapping) else inputs
+            yield *map_leaves(lambda leaf: to_tensor(leaf) if is_array(leaf) else leaf, (inputs, targets)), weights
+
+
+def _with_weights(collate: Collate, pairs: list[tuple[Any, Tensor]]) -> tuple[Any, Tensor]:
+    return collate([item for item, _ in pairs]), torch.stack([weight for _, weight in pairs])
 
 
 def _indexable(data: Any, name: str, in_loader: bool = False) -> Any:

@@ -7,12 +7,12 @@ import functools
 import torch
 from torch import Tensor
 
-from ..base.nested import is_array, leaves, to_tensor
+from ..base.nested import fields_of, is_array, leaves, to_tensor
+from ..base.rows import take
 from ..data.calls import Call
 
 _KEPT = 4096
 _COLUMNS = 512
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class RowSketch:
@@ -24,13 +24,21 @@ class RowSketch:
     def __init__(self) -> None:
         self._hashes = self._counts = torch.empty(0, dtype=torch.long)
         self._pending: list[Tensor] = []
+        self._varied: bool | None = None
+        """Whether the rows take so many values that none would repeat by chance."""
 
-    def add(self, call: Call) -> None:
-        """Add a batch's rows."""
-        arrays = [to_tensor(leaf) for leaf in leaves(call) if is_array(leaf) and len(leaf.shape) > 1]
+    def add(self, call: Call, counted: Tensor) -> None:
+        """Add a batch's rows. `counted` says for each example whether it counts, as only some nodes of a graph do."""
+        given = leaves([call, *map(fields_of, leaves(call))])
+        arrays = [to_tensor(leaf) for leaf in given if is_array(leaf) and len(leaf.shape) > 1]
         arrays = [a for a in arrays if a.layout == torch.strided and len(a) == len(arrays[0]) and a.numel()]
         if arrays:
-            self._pending.append(functools.reduce(torch.add, map(_hash_rows, arrays)))
+            columns = list(map(_columns, arrays))
+            hashes = functools.reduce(torch.add, map(_hash_rows, columns))
+            self._pending.append(take(hashes, counted.nonzero()[:, 0]) if len(hashes) == len(counted) else hashes)
+            if self._varied is None and len(hashes) >= 16:
+                distinct = columns[0][:64].sort(0).values.diff(dim=0).count_nonzero(0)
+                self._varied = bool((distinct >= max(8, len(hashes[:64].unique()) / 2)).sum() >= 3)
         if len(self._pending) >= 64:
             self._settle()
 
@@ -47,7 +55,8 @@ class RowSketch:
         seen = counts[torch.isin(self._hashes[comparable], training._hashes)].sum() / counts.sum()
         # Good and Turing: a fresh row is new about as often as a training row occurs only once.
         expected = 1 - (training._counts == 1).sum() / training._counts.sum()
-        return bool(expected < 0.5 and seen > (1 + expected) / 2)
+        # That does not hold under a sampler that draws rows again.
+        return bool(training._varied and seen > 0.3) or bool(expected < 0.5 and seen > (1 + expected) / 2)
 
     def _settle(self) -> None:
         if self._pending:
@@ -57,12 +66,16 @@ class RowSketch:
             self._hashes, self._counts = hashes[:_KEPT], counts[:_KEPT]
 
 
-def _hash_rows(array: Tensor) -> Tensor:
+def _columns(array: Tensor) -> Tensor:
+    """Return some columns in one type, so that a change of type hides nothing."""
     rows = array.detach().flatten(1)
     rows = rows[:, :: -(-rows.shape[1] // _COLUMNS)]
-    bits = (rows.real if rows.is_complex() else rows).contiguous()
-    bits = bits.view(_INTEGERS[bits.element_size()]).long()
-    return ((bits ^ (bits >> 29)) * _multipliers(rows.device)[: rows.shape[1]]).sum(1)
+    return (rows.real if rows.is_complex() else rows).float().contiguous()
+
+
+def _hash_rows(rows: Tensor) -> Tensor:
+    bits = rows.view(torch.int32).long()
+    return ((bits ^ (bits >> 19)) * _multipliers(rows.device)[: rows.shape[1]]).sum(1)
 
 
 @functools.cache

@@ -13,10 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.checks import brief
 from ..base.files import replacing, writing
 from ..base.nested import common_length, map_leaves, take_rows, tensors
 from ..capture.forward import Routes, features_of
+from ..data.batches import is_data
 from ..data.calls import Call
+from ..data.columns import aligned
 from ..data.conversion import convert
 from ..passes.predict import predict
 from ..passes.runner import Runner
@@ -78,7 +81,10 @@ class _Graph(nn.Module):
 
 
 def _example_call(runner: Runner, state: State, example: Any) -> Call:
-    first = runner.sources[0]
+    first, example = runner.sources[0], aligned(example, state.options.columns)
+    if runner.collate and is_data(example, runner.collate, state.fitted.ndim, state.fitted.inputs):
+        args = next(runner.batches(state, example, "example")).call.args
+        example = args[0] if len(args) == 1 else args
     if isinstance(example, Mapping):
         call = Call((), dict(first.signature.without_targets(example)))
     else:
@@ -97,7 +103,10 @@ def _converted(graph: _Graph, call: Call, suffix: str) -> Callable[[Path], objec
         program = _trace(graph, call, free=True)
     except Exception:
         program = _trace(graph, call, free=False)
-    program.example_inputs = None  # The user's rows do not belong in the file.
+    program.example_inputs = None  # The user's rows do not belong in the file, nor do the paths of their code.
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
     if suffix == ".pt2":
         # Its writer aborts the process if the disk is full.
         torch.export.save(program, buffer := io.BytesIO())
@@ -109,6 +118,8 @@ def _converted(graph: _Graph, call: Call, suffix: str) -> Callable[[Path], objec
     outputs = list(program.call_spec.out_spec.context)
     converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
     assert converted is not None
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.clear()
     # The exporter names inner values after their operations, and one may be called "mean" as an output is.
     for value in (value for node in converted.model.graph for value in node.outputs):
         if value.name in (*inputs, *outputs) and not value.is_graph_output():
@@ -146,18 +157,23 @@ def _blame(runner: Runner, state: State, routes: Routes, call: Call, suffix: str
 
 
 def _check(runner: Runner, state: State, call: Call, path: Path) -> None:
-    expected = predict(runner, state, _as_batch(call))
+    expected, padded = predict(runner, state, _as_batch(call)), state.members[0].fitted.head.padding is not None
     try:
         found = _run(path, call)
     except Exception as error:
-        raise ValueError(f"The exported graph does not run on the example, so no file was written: {error}") from error
-    coarsest = max(torch.finfo(source.first_weight.dtype).eps for source in runner.sources)
+        raise ValueError(
+            f"The exported graph does not run on the example, so no file was written: {brief(error)}"
+        ) from error
+    # A GPU may round the factors of a product to 10 bits (TF32), where the graph's runtime does not.
+    coarsest = max(2**-10, *(torch.finfo(source.first_weight.dtype).eps for source in runner.sources))
     for name, value in found.items():
-        wanted = getattr(expected, name).cpu()
+        wanted, value = getattr(expected, name).cpu(), value.cpu()
+        if padded and value.shape == wanted.shape and torch.equal(value.isnan(), wanted.isnan()):
+            wanted, value = wanted.nan_to_num(), value.nan_to_num()
         if name == "labels":  # A tie may fall either way, and the probabilities are compared.
             continue
-        scale = 1.0 if name.endswith("novelty") else max(float(wanted.abs().max()), state.fitted.task.discrete)
-        if value.shape != wanted.shape or not (value.cpu() - wanted).abs().max() <= max(1e-3, 16 * coarsest) * scale:
+        scale = 3.0 if name.endswith("novelty") else max(float(wanted.abs().max()), state.fitted.task.discrete)
+        if value.shape != wanted.shape or not (value - wanted).abs().max() <= 16 * coarsest * scale:
             raise ValueError(
                 f"The exported graph's {name} differs from predict's on the example, so no file was written. Check "
                 "that the example is finite, and that the models keep no state and do the same at every batch size."

@@ -30,14 +30,19 @@ def _from_1(tensors: dict[str, Tensor], old: dict[str, Any]) -> Stored:
         part = {"weight": head["layer"][0], "bias": head["layer"][1], "kind": "", "side": 1, "order": 0, "calls": 1}
         member["parts"] = [part | {"shape": [], "marks": [], "units": head["units"], "columns": None, "slice": 0}]
     noise = {"power": 0.0, "tails": 0} if old["task"] == "regression" else None
-    fit = {name: old[name] for name in ("task", "double", "inputs")} | {"cross_fitted": False, "noise": noise}
+    fit = {name: old[name] for name in ("task", "double", "inputs")} | {
+        "ndim": None,
+        "cross_fitted": False,
+        "noise": noise,
+    }
     if calibration := old["calibration"]:
         scaling = {name: calibration[name] for name in ("spread", "temperature")}
         calibration |= {"scaling": scaling, "wide": scaling, "noise": noise, "plain_noise": noise, "labelled": True}
-        calibration |= {"class_bias": False, "learnt_weights": {}, "length_slope": None}
+        calibration |= {"class_bias": False, "learnt_weights": {}, "length_slope": None, "plain_temperature": None}
         calibration["signals"] = {"epistemic": 1.0, "distance": 2.0}
     return tensors, {
         "options": old["options"] | {"member_axis": None, "ignore_index": -100, "backbone": False},
+        "columns": [],
         "tensors": [],
         "members": members,
         "fit": old["task"] and fit,

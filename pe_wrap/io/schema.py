@@ -6,6 +6,7 @@ Every stored name is spelt out here, so that renaming a field elsewhere cannot c
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -71,6 +72,7 @@ def encode(state: State) -> tuple[Tensors, str]:
     description = {
         "format_version": VERSION,
         "options": _named(state.options, _OPTIONS),
+        "columns": state.options.columns,
         "members": [_encode_member(tensors, f"members.{i}", member) for i, member in enumerate(state.members)],
         "fit": fit and _encode_fit(tensors, fit),
         "calibration": calibration and _encode_calibration(tensors, calibration),
@@ -143,6 +145,7 @@ def _encode_fit(tensors: Tensors, fit: Fit) -> dict[str, Any]:
         "task": fit.task.name,
         "double": fit.dtype == torch.float64,
         "inputs": fit.inputs,
+        "ndim": fit.ndim,
         "cross_fitted": fit.cross_fitted,
         "noise": _encode_noise(tensors, "noise", fit.noise),
     }
@@ -167,6 +170,7 @@ def _encode_calibration(tensors: Tensors, calibration: Calibration) -> dict[str,
     return described | {
         "prior_factor": calibration.prior_factor,
         "labelled": calibration.labelled,
+        "plain_temperature": calibration.plain_temperature,
         "nll_slack": recipe.nll_slack,
         "class_bias": recipe.class_bias,
         "learnt_weights": dict(recipe.signal_weights),
@@ -214,6 +218,7 @@ def _decode(tensors: Tensors, description: dict[str, Any]) -> State:
     if absent := set(description["tensors"]) - tensors.keys():
         raise ValueError(f"{min(absent)} is missing")
     options = arguments.shared_options(**{name: description["options"][name] for name in _OPTIONS})
+    options = replace(options, columns=tuple(map(tuple, description["columns"])))
     saved, read = description["members"], _Reader(tensors, N=len(description["members"]))
     weights = read("mixture_weights", "N")
     if not math.isclose(weights.sum(), 1):
@@ -223,7 +228,9 @@ def _decode(tensors: Tensors, description: dict[str, Any]) -> State:
         task, outputs = TASKS[fit["task"]], saved[0]["head"]["outputs"]
         read.sizes |= {"C": outputs, "G": task.groups(outputs), "J": outputs if task.coupled else 1}
         dtype = torch.float64 if fit["double"] else torch.float32
-        fit = Fit(task, _decode_noise(read, "noise", fit["noise"]), dtype, fit["inputs"], fit["cross_fitted"])
+        fit = Fit(
+            task, _decode_noise(read, "noise", fit["noise"]), dtype, fit["inputs"], fit["ndim"], fit["cross_fitted"]
+        )
     members = []
     for index, (own, weight) in enumerate(zip(saved, weights.tolist(), strict=True)):
         prefix = f"members.{index}"
@@ -287,4 +294,14 @@ def _decode_calibration(read: _Reader, saved: dict[str, Any]) -> Calibration:
         None if slope is None else Examples(slope, read(f"{prefix}.examples.rank", "2?")),
     )
     recipe = Recipe(saved["nll_slack"], saved["class_bias"], saved["learnt_weights"])
-    return Calibration(noise, plain, saved["prior_factor"], scaling, wide, novelty, recipe, saved["labelled"])
+    return Calibration(
+        noise,
+        plain,
+        saved["prior_factor"],
+        scaling,
+        wide,
+        novelty,
+        recipe,
+        saved["labelled"],
+        saved["plain_temperature"],
+    )

@@ -1,6 +1,5 @@
 """Saved files and state dicts, and the check that they meet the models that they were fitted for."""
 
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..base.files import save_tensors
+from ..base.files import checksum, save_tensors
 from ..capture.fingerprint import digests, matches
 from ..capture.head import named_tensor
 from ..capture.source import Source, sources_of
@@ -24,7 +23,7 @@ def save(runner: Runner, state: State, path: str | os.PathLike[str]) -> None:
     # safetensors refuses tensors that share memory, as members may share their points or their anchor.
     owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}.values()
     tensors = {name: tensor if name in owners else tensor.clone() for name, tensor in tensors.items()}
-    save_tensors(path, tensors, {"pe_wrap": text, "sha256": _checksum(tensors, text)})
+    save_tensors(path, tensors, {"pe_wrap": text, "sha256": checksum(tensors, text)})
 
 
 def load(runner: Runner, path: str | os.PathLike[str]) -> tuple[Runner, State]:
@@ -42,7 +41,7 @@ def load(runner: Runner, path: str | os.PathLike[str]) -> tuple[Runner, State]:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or not a pe_wrap file ({error}).") from None
-    if metadata.get("sha256") != _checksum(tensors, metadata["pe_wrap"]):
+    if metadata.get("sha256") != checksum(tensors, metadata["pe_wrap"]):
         raise ValueError(f"{path} is damaged: its checksum does not match its contents. Save it again.")
     return _matched(runner, tensors, metadata["pe_wrap"], str(path))
 
@@ -97,11 +96,3 @@ def _check_models(saved: list[str], sources: Sequence[Source], origin: str) -> N
                 f"{', or those of the backbone' * (source.backbone is not None)}. "
                 "Load the same checkpoint, or fit again."
             )
-
-
-def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:
-    hasher = hashlib.sha256(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        hasher.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
-        hasher.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return hasher.hexdigest()

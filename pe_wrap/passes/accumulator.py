@@ -94,7 +94,7 @@ class Accumulator:
             "inputs": (width, width),
             "losses": (outputs,),
         }
-        shapes |= {"roughness": (width + 1, outputs + 1)} if rough else {}
+        shapes |= {"roughness": (width + 1, 2 * outputs + 1)} if rough else {}
         self.signals = SignalSums(source, head, task, self.device)
         self.sums, self._autodiff = zero_sums(shapes, self.device), None
         if shared.backend != "closed_form":
@@ -103,9 +103,9 @@ class Accumulator:
         # Small batches are gathered first: each call of a backend has a cost that does not depend on the rows.
         self._capacity = max(1024, 2**18 // (width + outputs)) if shared.backend == "closed_form" else 128
         # They wait in buffers of their own, since many small copies would fragment the heap under the sources.
-        self._phi, self._mean, self._variance = (
+        self._phi, self._mean, self._known, self._variance = (
             torch.ones(self._capacity, columns, dtype=torch.float64, device=self.device)
-            for columns in (width, outputs, 0 if shared.variance is None else outputs)
+            for columns in (width, outputs, outputs * (not task.coupled), 0 if shared.variance is None else outputs)
         )
         self._waiting = 0
 
@@ -119,11 +119,16 @@ class Accumulator:
                 self._flush()
             inputs, mean = self._store(self._phi, inputs), self._store(self._mean, take(features.mean, rows))
             variance = None if features.variance is None else self._store(self._variance, take(features.variance, rows))
+            if not self._task.coupled:
+                known = torch.ones(len(mean), 1).expand_as(mean) if targets is None else ~take(targets, rows).isnan()
+                if self._autodiff is not None and not known.all():
+                    raise ValueError(f"Some targets in {where} are missing, which only the default backend allows for.")
+                self._store(self._known, known)
             self._waiting += len(mean)
             check.add(self._source, where, inputs, mean, None if variance is None else variance.log())
             if targets is not None:
                 values = take(targets, rows).to(self.device, torch.float64, non_blocking=mean.is_cuda)
-                self.sums["losses"] += self._task.losses(mean, variance, values).sum(0)
+                self.sums["losses"] += self._task.losses(mean, variance, values).nansum(0)
                 if "roughness" in self.sums:
                     phi = self._phi[self._waiting - len(mean) : self._waiting]
                     add_roughness(self.sums["roughness"], phi, mean - values)
@@ -137,12 +142,12 @@ class Accumulator:
     def _flush(self) -> None:
         if not self._waiting:
             return
-        phi, mean, variance = (buffer[: self._waiting] for buffer in (self._phi, self._mean, self._variance))
+        phi, mean, known, variance = (b[: self._waiting] for b in (self._phi, self._mean, self._known, self._variance))
         self._waiting = 0
         with without_autocast(self.device):
             if self._autodiff is None:
-                hessian = self._task.hessian(mean, None if self._shared.variance is None else variance)
-                self._structure.add(self.sums["curvature"], phi, *hessian)
+                d, u = self._task.hessian(mean, None if self._shared.variance is None else variance)
+                self._structure.add(self.sums["curvature"], phi, d if self._task.coupled else d * known, u)
             else:
                 self._autodiff.add(self.sums["curvature"], phi, mean)
             self.sums["inputs"].addmm_(phi.T, phi)
@@ -174,4 +179,6 @@ class Accumulator:
 
     def _store(self, buffer: Tensor, values: Tensor) -> Tensor:
         """Copy `values` below the waiting rows. The column for the bias, if there is one, keeps its ones."""
-        return buffer[self._waiting : self._waiting + len(values), : values.shape[1]].copy_(values.to(self.device))
+        return buffer[self._waiting : self._waiting + len(values), : values.shape[1]].copy_(
+            values.to(self.device, non_blocking=buffer.is_cuda)
+        )

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..base.features import HeadFeatures
-from ..base.nested import tensors
+from ..base.nested import plain, tensors
 from ..base.rows import IGNORED, take
 from ..capture.source import Source
 from ..data.calls import TARGET_KEYS, Call, target_tensor
+from ..data.columns import Columns
 from ..tasks import Targets, Task
 
 
@@ -51,6 +52,10 @@ class Batch(NamedTuple):
     call: Call
     targets: Any
     where: str
+    ignore_index: int
+    columns: Columns
+    extras: bool
+    """Whether further items followed the targets."""
 
     def seen(self, task: Task, features: Sequence[HeadFeatures], labelled: bool, guessed: bool = False) -> Seen:
         """Read the targets if `labelled`. Otherwise there may be none, or foreign ones, which still mark padding."""
@@ -63,19 +68,19 @@ class Batch(NamedTuple):
                 ignored = self.read_targets(task, first).ignored
             except (ValueError, TypeError):
                 if task.discrete and isinstance(self.targets, Tensor) and self.targets.numel() == len(ignored):
-                    ignored = self.targets.cpu().flatten().long() == IGNORED
+                    ignored = plain(self.targets).cpu().flatten().long() == self.ignore_index
         if first.real is not None and (first.masked or not labelled):
             ignored = ignored | ~first.real.cpu()
         positions = first.layout.positions
         return Seen(features, values, ~ignored.view(positions[0], math.prod(positions[1:])), self.where)
 
-    def target_tensor(self) -> Tensor | None:
+    def target_tensor(self, discrete: bool = True) -> Tensor | None:
         """Return the targets, if there are any."""
-        return target_tensor(self.targets)
+        return target_tensor(self.targets, self.ignore_index, discrete)
 
     def read_targets(self, task: Task, features: HeadFeatures, guessed: bool = False) -> Targets:
         """Check the targets against the outputs."""
-        raw = target_tensor(self.targets)
+        raw = self.target_tensor(task.discrete)
         if raw is None:
             raise ValueError(
                 f"There are no targets in {self.where}. Give (inputs, targets) batches, or pass unpack= to say "
@@ -94,9 +99,9 @@ class Batch(NamedTuple):
     def _copies_an_input(self, labels: Tensor) -> bool:
         counted = labels != IGNORED
         inputs = [{k: a[k] for k in a if k not in TARGET_KEYS} if isinstance(a, Mapping) else a for a in self.call.args]
-        ids = (t for t in tensors(inputs) if t.shape == labels.shape and t.is_cpu and not t.is_floating_point())
+        ids = (t for t in tensors(inputs) if t.shape == labels.shape and not t.is_floating_point())
         return len(labels[counted].unique()) > 2 and any(
-            torch.equal(t[counted].long(), labels[counted].long()) for t in ids
+            torch.equal(plain(t).cpu()[counted].long(), labels[counted].long()) for t in ids
         )
 
 

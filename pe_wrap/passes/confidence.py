@@ -45,7 +45,10 @@ class ConfidenceCheck:
                 for some in ([part.plain() for part in parts], parts)
             )
         # Models that are sure and wrong deserve the doubt.
-        if sum(map(len, self._targets)) == len(plain) and (plain - torch.cat(self._targets)).abs().amax(1).mean() > 0.2:
+        if (
+            sum(map(len, self._targets)) == len(plain)
+            and (plain - torch.cat(self._targets)).abs().nan_to_num().amax(1).mean() > 0.2
+        ):
             return
         own, ours = ((p.amax(1) if task.coupled else torch.maximum(p, 1 - p)).mean().item() for p in (plain, wide))
         if own - ours > max(0.08, 2 * (1 - own)):

@@ -90,16 +90,16 @@ class Totals:
             sums = [self._noise, *(own for member in self._members for own in member.flushed())]
         rows = sum(ranks.gather(self._rows))
         if not rows:
-            raise ValueError(f"Every label in {reader.name} is ignored (-100), so there is nothing to fit.")
+            raise ValueError(f"Every label in {reader.name} is missing or ignored, so there is nothing to fit.")
         ranks.add_up(tensor for own in sums for tensor in own.values())
         del sums
         with ranks.together():
             double = plan.double and (not reader.earlier or reader.state.fitted.dtype == torch.float64)
             dtype, members = torch.float64 if double else torch.float32, list(reader.earlier)
             outputs = plan.heads[0].outputs
-            noise = None if self._unknown_noise else self._task.training_noise(self._noise, rows, outputs, dtype)
+            noise = None if self._unknown_noise else self._task.training_noise(self._noise, outputs, dtype)
             for pending, member in zip(reader.pending, self._members, strict=True):
                 learnt = member.finish(rows, noise, reader.options.seed + len(members), reader.digest(pending))
                 members.append(replace(pending, learnt=learnt))
-        fitted = Fit(self._task, noise, dtype, plan.inputs, seen=reader.sketch)
-        return State(reader.state.options, tuple(members), fitted)
+        fitted = Fit(self._task, noise, dtype, plan.inputs, plan.ndim, seen=reader.sketch)
+        return State(replace(reader.state.options, columns=plan.columns), tuple(members), fitted)

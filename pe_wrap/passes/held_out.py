@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ..base.checks import warn
+from ..base.nested import fields_of
 from ..base.precision import without_autocast
 from ..data.calls import UNPACK_REMEDY
 from ..data.overlap import RowSketch
@@ -41,7 +42,7 @@ def calibrate(
     if foreign is not None:
         with computing():
             batches = runner.batches(state, foreign, "foreign")
-            found = _read(runner, state, samples[0].gaussians, batches, "foreign", labelled=False)
+            found = _read(runner, state, samples[0].gaussians, batches, "foreign", False, RowSketch())
         (foreign,) = _enough([found], "foreign", MIN_FOREIGN, "")
     return calibrate_on(runner, state, samples, recipe, foreign)
 
@@ -51,6 +52,8 @@ def calibrate_on(
 ) -> State:
     """Calibrate on the result of `read_held_out`."""
     before = state.applied
+    if state.members[0].fitted.head.sequence_first:  # What lies along the first axis is then no example.
+        samples = [sample._replace(peaks=sample.peaks[:, :0], lengths=sample.lengths[:0]) for sample in samples]
     if state.fitted.cross_fitted and not before.labelled:
         # A posterior from a few rows is far wider than the model's own, and without targets nothing can narrow it.
         before = replace(before, scaling=Scaling(spread=0.0))
@@ -81,27 +84,35 @@ def read_held_out(
             state, samples = folds[0][0], [sample for _, sample in folds]
         else:
             factor = state.fitted.task.prior_factor if calibrating and labelled else state.applied.prior_factor
-            samples = [_read(runner, state, runner.gaussians(state, factor), batches, name, labelled)]
+            sketch = RowSketch()
+            samples = [_read(runner, state, runner.gaussians(state, factor), batches, name, labelled, sketch)]
+            state = replace(state, fit=replace(state.fit, held_out=sketch))
     return HeldOut(state, _enough(samples, name, MIN_ROWS if calibrating else 1, "labelled " * labelled))
 
 
 def _read(
-    runner: Runner, state: State, gaussians: Gaussians, batches: Iterator[Batch], name: str, labelled: bool
+    runner: Runner,
+    state: State,
+    gaussians: Gaussians,
+    batches: Iterator[Batch],
+    name: str,
+    labelled: bool,
+    sketch: RowSketch,
 ) -> Sample | None:
-    reservoir, sketch, check = Reservoir(gaussians, state.options.seed + runner.ranks.rank), RowSketch(), FiniteCheck()
+    reservoir, check = Reservoir(gaussians, state.options.seed + runner.ranks.rank), FiniteCheck()
     with runner.ranks.together(), runner.reading(state):
         for batch in batches:
-            sketch.add(batch.call)
             seen = batch.seen(gaussians.task, runner.features(state, batch.call), labelled)
             check.add_outputs(runner.of(state), seen)
+            sketch.add(batch.call, seen.counted.any(1))
             reservoir.add(seen)
         check.flush()
         if sketch.repeats(state.fitted.seen):
             warn(
-                f"Most rows of {name} also occur in the earlier val_data, so too many new rows will be flagged. Pass "
+                f"Many rows of {name} also occur in the earlier val_data, so too many new rows will be flagged. Pass "
                 "them with their targets, or pass other rows."
                 if state.fitted.cross_fitted
-                else f"Most rows of {name} also occur in train_data. Models are too sure of the rows that they were "
+                else f"Many rows of {name} also occur in train_data. Models are too sure of the rows that they were "
                 "trained on, so the result will be over-confident. Hold rows out from training. If the models never "
                 "saw these rows, pass them as val_data alone."
             )
@@ -128,6 +139,11 @@ def _without_targets(runner: Runner, batches: Iterator[Batch]) -> Iterator[Batch
             warn(
                 f"There are no targets in {batch.where}, so only novelty is calibrated. If one of {unread[:5]} holds "
                 f"them: {UNPACK_REMEDY}"
+            )
+        if not number and "train_mask" in fields_of(given):
+            warn(
+                f"The graph in {batch.where} has masks, so its labels are not used and all nodes rank novelty. Pass "
+                "[(graph, graph.y.masked_fill(~mask, -100))] to say which nodes count."
             )
         yield batch
 

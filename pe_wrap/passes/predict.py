@@ -14,8 +14,9 @@ from ..base.nested import map_leaves
 from ..base.precision import without_autocast
 from ..base.randomness import borrowed_randomness
 from ..capture.borrowing import FrozenParameters, eval_mode
-from ..data.batches import is_stream
+from ..data.batches import is_data
 from ..data.calls import Call
+from ..data.columns import aligned
 from ..predictive import sampling
 from ..predictive.features import Features
 from ..predictive.mixture import Mixture
@@ -28,7 +29,7 @@ Batch = Sequence[HeadFeatures]
 
 def predict(runner: Runner, state: State, call: Call) -> Prediction:
     """Return the mixture's predictions and uncertainties."""
-    results = RowBuffers()
+    results = RowBuffers(_batch_axis(state))
 
     def add(batch: Batch) -> None:
         _check_positions(state, batch[0])
@@ -36,8 +37,9 @@ def predict(runner: Runner, state: State, call: Call) -> Prediction:
 
     with torch.no_grad():
         _for_each_batch(runner, state, call, add, tapped=state.calibration is not None)
-    noise, axis = state.applied.noise, state.members[0].fitted.head.axis
-    return Prediction(results.result(), state.fitted.task.name, state.weights, axis, noise.tails if noise else 0)
+    noise, head = state.applied.noise, state.members[0].fitted.head
+    details = (head.axis, noise.tails if noise else 0, len(head.arranged))
+    return Prediction(results.result(), state.fitted.task.name, state.weights, *details)
 
 
 def forward(runner: Runner, state: State, call: Call) -> Tensor:
@@ -45,8 +47,8 @@ def forward(runner: Runner, state: State, call: Call) -> Tensor:
     if torch.compiler.is_compiling():
         mixture, batches = _run_outside_the_graph(runner, state, call)
         outputs = [_output(mixture, batch, whole=True) for batch in batches]
-        return outputs[0] if len(outputs) == 1 else joined({"": output} for output in outputs)[""]
-    results = RowBuffers()
+        return outputs[0] if len(outputs) == 1 else joined(({"": o} for o in outputs), _batch_axis(state))[""]
+    results = RowBuffers(_batch_axis(state))
     _for_each_batch(runner, state, call, lambda batch: results.add({"": _output(runner.mixture(state), batch)}))
     return results.result()[""]
 
@@ -73,13 +75,17 @@ def sample(runner: Runner, state: State, call: Call, n: int, generator: torch.Ge
         _for_each_batch(runner, state, call, add)
         with without_autocast(runner.device):
             draws = sampling.sample(runner.mixture(state), state.weights, batches, n, generator)
-    results = RowBuffers()
+    results = RowBuffers(1 + _batch_axis(state))
     for part, batch in zip(draws.split(sizes, dim=1), batches, strict=True):
         positions, axis, arranged = batch[0].layout
         part = part.unflatten(2, arranged or (-1,)).unflatten(1, positions)
         part = part[..., 0] if axis is None else part if axis == -1 else part.movedim(-1, axis + 1)
-        results.add({"": part.transpose(0, 1)})
-    return results.result()[""].transpose(0, 1).contiguous()
+        results.add({"": part})
+    return results.result()[""]
+
+
+def _batch_axis(state: State) -> int:
+    return int(state.members[0].fitted.head.sequence_first)
 
 
 def _output(mixture: Mixture, batch: Batch, whole: bool = False) -> Tensor:
@@ -104,15 +110,23 @@ def _for_each_batch(
             _check_origin(state, only)
             for found in only._batches:
                 use(found)
-        elif is_stream(only):
-            batch = None
-            with borrowed_randomness():
-                for batch in runner.batches(state, only, "data", keep_empty=True):
-                    use(_run(runner, state, batch.call, tapped))
-            if batch is None:
-                raise ValueError("The data has no batches. If it is an iterator, it may have been used up.")
-        else:
-            use(_run(runner, state, call, tapped))
+            return
+        data = only is not None and is_data(only, runner.collate, state.fitted.ndim, state.fitted.inputs)
+        if not data:
+            try:
+                found = _run(runner, state, aligned(call, state.options.columns), tapped)
+            except (TypeError, AttributeError):
+                # Arrays in a list are one batch if the model takes a list. Otherwise they are batches, or (X, y).
+                if data is False:
+                    raise
+            else:
+                return use(found)
+        batch = None
+        with borrowed_randomness():
+            for batch in runner.batches(state, only, "data", keep_empty=True):
+                use(_run(runner, state, batch.call, tapped))
+        if batch is None:
+            raise ValueError("The data has no batches. If it is an iterator, it may have been used up.")
 
 
 def _run(runner: Runner, state: State, call: Call, tapped: bool) -> Batch:

@@ -56,7 +56,7 @@ class Ranks:
         """Replace each tensor by its sum over the ranks."""
         if self._group is None:
             return
-        on_cpu = "gloo" in dist.get_backend(self._group)
+        on_cpu = "cpu" in dist.get_backend_config(self._group)
         for tensor in tensors:
             total = tensor.to("cpu" if on_cpu else torch.device("cuda", torch.cuda.current_device()))
             dist.all_reduce(total, group=self._group)

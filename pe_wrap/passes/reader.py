@@ -1,6 +1,6 @@
 """Runs models that have no posterior yet. Their first batch decides the heads, the taps and the task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..base.features import HeadFeatures
+from ..base.nested import is_array
 from ..capture.borrowing import eval_mode
 from ..capture.fingerprint import digests
 from ..capture.forward import features_of
@@ -16,6 +17,9 @@ from ..capture.head import Head
 from ..capture.probe import find_heads
 from ..capture.source import WRAP_REMEDY, Source
 from ..capture.tapping import with_taps
+from ..data.calls import UNPACK_REMEDY
+from ..data.columns import Columns
+from ..data.examples import first_ndim
 from ..data.overlap import RowSketch
 from ..state.records import MemberState, State
 from ..tasks import TASKS
@@ -33,6 +37,8 @@ class Plan(NamedTuple):
     heads: list[Head]
     double: bool
     inputs: int
+    ndim: int | None
+    columns: Columns
     labelled: bool
 
 
@@ -66,14 +72,15 @@ class Reader:
         """Yield this rank's batches. If `labelled` is None, only a task that cannot do without them needs targets."""
         for batch in batches:
             heads = self.plan.heads if self.plan else self._find_heads(batch)
-            self.sketch.add(batch.call)
             features = features_of(self.sources, heads, batch.call)
             check_agreement(self.sources, features)
             self.plan = self.plan or self._decide(heads, features, batch, labelled)
             task, guessed = TASKS[self.plan.task], self.options.task is None and heads[0].link is None
             # Labels do not enter the curvature.
             wanted = batch.targets is not None or not task.discrete if labelled is None else labelled
-            yield batch.seen(task, features, wanted, guessed)
+            seen = batch.seen(task, features, wanted, guessed)
+            self.sketch.add(batch.call, seen.counted.any(1))
+            yield seen
         self.digests = digests(source.model for source in self.runner.sources[self.pending[0].source :])
 
     def agreed(self) -> Plan:
@@ -123,6 +130,11 @@ class Reader:
         ]
 
     def _decide(self, heads: list[Head], features: list[HeadFeatures], batch: Batch, labelled: bool | None) -> Plan:
+        if batch.extras and heads[0].path not in ((), (0,)) and self.pending[0].options.head is not None:
+            raise ValueError(
+                f"{self.sources[0].label} has several outputs and {batch.where} has several items after its inputs, so "
+                f"it is not clear which are the targets of {heads[0].name!r}. {UNPACK_REMEDY}"
+            )
         link = next((head.link for head in heads if head.link), None)
         check_reading(self.options.task, features[0], heads[0].is_joined, batch.target_tensor(), self.sources[0].label)
         name = self.options.task or guess_task(features[0], link, batch.target_tensor())
@@ -141,4 +153,7 @@ class Reader:
                     f"{name!r}. Pass the task that it was trained for. If it is right: {WRAP_REMEDY}"
                 )
         double = all(found.mean.dtype == torch.float64 for found in features)
-        return Plan(name, self.state.members, heads, double, len(batch.call.args), labelled is not False)
+        first = batch.call.args[0]
+        ndim = first_ndim(first) if is_array(first) or isinstance(first, Mapping) else None
+        form = (len(batch.call.args), ndim, batch.columns)
+        return Plan(name, self.state.members, heads, double, *form, labelled is not False)

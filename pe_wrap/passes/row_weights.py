@@ -27,7 +27,7 @@ def auel_weights(runner: Runner, state: State, data: Indexed, a: float) -> Tenso
     paper, parts = state.weighted(), []
     with runner.reading(paper):
         for seen in _batches(runner, paper, data, labelled=False):
-            epistemic = runner.mixture(paper).epistemic(seen.features).cpu().double()
+            epistemic = runner.mixture(paper).summary(seen.features)["epistemic"].cpu().double()
             totals = _totals(seen, epistemic.reshape(len(epistemic), -1).mean(1)[seen.rows])
             parts.append(totals / seen.counted.sum(1).clamp(min=1))
     uncertainty = torch.cat(parts)

@@ -18,6 +18,8 @@ from ..capture.forward import features_of
 from ..capture.source import Source
 from ..data.batches import batches
 from ..data.calls import Call, Collate, Unpack
+from ..data.columns import aligned, columns_of
+from ..data.indexed import Indexed
 from ..predictive.gaussians import Gaussians
 from ..predictive.mixture import Mixture
 from ..state.records import State
@@ -53,11 +55,20 @@ class Runner:
 
     def batches(self, state: State, data: Any, name: str, keep_empty: bool = False) -> Iterator[Batch]:
         """Read `data`, which messages call `name`."""
-        items, total = batches(data, state.options.batch_size, name)
+        options, columns, fit = state.options, state.options.columns, state.fit
+        ndim = fit.ndim if fit and self.unpack is None else None
+        items, total = batches(data, options.batch_size, name, self.collate, ndim)
         for number, item in enumerate(with_progress(items, name, total, self.progress)):
-            call, targets = self.sources[0].signature.split(item, self.unpack, state.fit.inputs if state.fit else 1)
+            call, targets = self.sources[0].signature.split(item, self.unpack, fit.inputs if fit else 1)
+            extras = self.unpack is None and isinstance(item, tuple | list) and len(item) > len(call.args) + 1
+            columns = columns or columns_of((call, targets))
+            call, targets = aligned((call, targets), columns)
             if keep_empty or not call.is_empty():
-                yield Batch(call, targets, f"batch {number} of {name}")
+                yield Batch(call, targets, f"batch {number} of {name}", options.ignore_index, columns, extras)
+
+    def indexed(self, state: State, data: Any, name: str) -> Indexed:
+        """Find the data set in `data`."""
+        return Indexed.of(data, state.options.batch_size, name, self.collate, state.options.columns)
 
     def check(self, state: State, thorough: bool = False) -> list[torch.nn.Module]:
         """Check that the models are the ones that were fitted, by a sample of the weights unless `thorough`.

@@ -94,7 +94,9 @@ def _with_targets(samples: Sequence[Sample], weights: Tensor, calibration: Calib
         scaled = min(search.nll(unbiased), (1 + _NOVELTY_SLACK) * best)
         limits = ((1 + _SLACK) * best, 1.0) if recipe.nll_slack is None else ((1 + recipe.nll_slack) * scaled, WIDEST)
         scaling, wide = search.widest(*limits), search.widest((1 + _NOVELTY_SLACK) * scaled, WIDEST)
-        return replace(calibration, scaling=scaling, wide=wide, labelled=True)
+        equal = torch.full_like(weights, 1 / len(weights))
+        alone = unbiased if weights.allclose(equal) else fit_scaling(task, mean, equal, targets, False)[1]
+        return replace(calibration, scaling=scaling, wide=wide, labelled=True, plain_temperature=alone.temperature)
     offsets = torch.cat([gaussians.draws(moments).offsets for gaussians, moments, _ in parts], dim=1)
     setting = Setting(*map(torch.cat, zip(*(moments.setting(weights) for _, moments, _ in parts), strict=True)))
     draws = Draws(mean, offsets, variance if variance.shape[2] else None)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..base.buffers import joined
 from ..base.features import HeadFeatures
 from ..base.precision import widest, without_autocast
-from ..base.rows import ALL, chunks
+from ..base.rows import ALL, IGNORED, chunks
 from ..novelty.ranks import EPISTEMIC, Novelty, NoveltyScorer
 from ..tasks import Draws, Noise
 from ..tasks.draws import mix
@@ -45,6 +45,8 @@ class Calibration:
     recipe: Recipe = field(default_factory=Recipe)
     labelled: bool = False
     """Whether targets had a say in the predictions."""
+    plain_temperature: float | None = None
+    """The temperature that the plain ensemble would need."""
 
 
 class Mixture:
@@ -105,11 +107,24 @@ class Mixture:
                 if "novelty" in name or name.startswith("_signals."):
                     own = unknown if value.ndim == unknown.ndim else unknown.flatten(1).any(1)
                     fields[name] = torch.where(own, torch.nan, value)
+        return self._without_padding(fields, first)
+
+    def _without_padding(self, fields: Fields, first: HeadFeatures) -> Fields:
+        if first.masked and first.real is not None:
+            real = first.real.to(self.weights.device)
+            by_row, by_output = first.layout.restore(real), first.layout._replace(arranged=()).restore(real[:, None])
+            for name in fields.keys() - {"example_novelty"}:
+                value = fields[name]
+                blank = torch.nan if value.is_floating_point() else IGNORED
+                own = (
+                    by_row if value.ndim == by_row.ndim else by_output[(..., *[None] * len(first.layout.arranged[1:]))]
+                )
+                fields[name] = torch.where(own, value, blank)
         return fields
 
-    def epistemic(self, features: Sequence[HeadFeatures]) -> Tensor:
-        """Return that field alone, one row a position."""
-        return self._joined(lambda m: self.task.summarise(self.draws(m), self.weights), features)["epistemic"]
+    def summary(self, features: Sequence[HeadFeatures]) -> Fields:
+        """Return the fields other than novelty's, with one row a position."""
+        return self._joined(lambda m: self.task.summarise(self.draws(m), self.weights), features)
 
     def output(self, features: Sequence[HeadFeatures], whole: bool = False) -> Tensor:
         """Return a batch's rows of `forward`."""

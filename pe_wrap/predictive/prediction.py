@@ -1,8 +1,13 @@
 """The record that `predict` returns."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..base import checks
@@ -23,6 +28,7 @@ class Prediction:
     _weights: Tensor
     _axis: int | None
     _tails: int = 0
+    _arranged: int = 0
 
     @property
     def probs(self) -> Tensor:
@@ -31,13 +37,20 @@ class Prediction:
 
     @property
     def labels(self) -> Tensor:
-        """(B,): the likeliest class. For multilabel, (B, C) of 0 and 1. It is −1 where `probs` is NaN."""
+        """(B,): the likeliest class. For multilabel, (B, C) of 0 and 1. It is negative where `probs` is NaN."""
         return self._field("labels")
 
     @property
     def mean(self) -> Tensor:
         """(B, K): the predicted values. Only for regression."""
         return self._field("mean")
+
+    @property
+    def std(self) -> Tensor:
+        """(B, K): the standard deviation of a target around `mean`, noise included. Only for regression."""
+        if "mean" not in self._fields:
+            raise AttributeError(f"A {self._task} prediction has no std. Read total.")
+        return self.total.sqrt()
 
     @property
     def total(self) -> Tensor:
@@ -93,8 +106,53 @@ class Prediction:
             self._fields, self._weights, self._tails, -1 if self._axis is None else self._axis, level
         )
 
+    def to_dict(self) -> dict[str, Tensor]:
+        """Return the fields that this prediction has, by name. `signals` and `std` are left out."""
+        return {name: value for name, value in self._fields.items() if not name.startswith("_")}
+
+    def to_frame(self) -> Any:
+        """Return a pandas DataFrame with a row for each example, or for each real position of one.
+
+        A field with several values has the columns `probs_0`, `probs_1` and so on. Each signal has a column too.
+        """
+        import pandas as pd
+
+        fields = self.to_dict() | {
+            f"signal_{name}": v for name, v in (self.signals if "novelty" in self._fields else {}).items()
+        }
+        fields |= {"std": self.std} if {"mean", "total"} <= fields.keys() else {}
+        main = fields["mean" if "mean" in fields else "probs"].movedim(self._axis or -1, -1)
+        positions = main.shape[: main.ndim - max(self._arranged, 1)]
+        columns: dict[str, Any] = {}
+        for name, value in fields.items():
+            value = (
+                value.view(-1, *[1] * (len(positions) - 1)).expand(positions) if name == "example_novelty" else value
+            )
+            value = value if value.ndim == len(positions) else value.movedim(self._axis or -1, -1)
+            table = value.reshape(positions.numel(), value.shape[len(positions) :].numel()).cpu().numpy()
+            columns |= {name if table.shape[1] == 1 else f"{name}_{k}": table[:, k] for k in range(table.shape[1])}
+        if len(positions) == 1:
+            return pd.DataFrame(columns)
+        names = ["example", *(f"axis_{k}" for k in range(1, len(positions)))]
+        frame = pd.DataFrame(columns, pd.MultiIndex.from_product(list(map(range, positions)), names=names))
+        return frame[~main.reshape(len(frame), -1)[:, 0].isnan().cpu().numpy()]
+
+    def __len__(self) -> int:
+        return len(self._fields["epistemic"])
+
+    def __getitem__(self, rows: Any) -> Prediction:
+        """Keep some examples, chosen by a number, a slice, indices or a mask. The batch axis stays."""
+        if not isinstance(rows, slice):
+            rows = rows.cpu() if isinstance(rows, Tensor) else torch.tensor(np.array(rows))
+            if rows.ndim > 1:
+                raise IndexError(
+                    "A prediction is indexed by its examples alone. For positions, index one of its fields."
+                )
+            rows = torch.arange(len(self))[rows if rows.numel() else rows.long()].reshape(-1)
+        return replace(self, _fields={name: value[rows] for name, value in self._fields.items()})
+
     def __repr__(self) -> str:
-        shapes = (f"{name}={tuple(value.shape)}" for name, value in self._fields.items() if not name.startswith("_"))
+        shapes = (f"{name}={tuple(value.shape)}" for name, value in self.to_dict().items())
         return f"Prediction({', '.join(shapes)})"
 
     def _field(self, name: str) -> Tensor:

@@ -48,10 +48,10 @@ def fit_scaling(
     # The prior makes a shallow dip at T = 1, so the search starts from a grid.
     grid = torch.linspace(-_LIMIT, _LIMIT, 19, dtype=torch.float64)
     (plain,), loss = with_temperature(none, min(grid, key=lambda t: nll(t, none) + penalty(t)))
-    best, seen = (loss - _BAR, plain, none), ((targets.sum(0) > 0) & (targets.sum(0) < len(targets))).cpu()
+    best, seen = (loss - _BAR, plain, none), ((targets.nanmean(0) > 0) & (targets.nanmean(0) < 1)).cpu()
     log_temperature, bias = plain.clamp(max=0), none
     # Each prior starts from the result of the wider one. The first round finds an offset that hides a far temperature.
-    curvature = (targets.sum(0) * (1 - targets.mean(0))).cpu()
+    curvature = (targets.nansum(0) * (1 - targets.nanmean(0))).nan_to_num().cpu()
     for round_, prior in enumerate((_BIAS_PRIORS[0], *_BIAS_PRIORS) if class_bias and seen.any() else ()):
         steps = F.pad((curvature + prior**-2).rsqrt(), (1, 0), value=len(targets) ** -0.5)
 
@@ -64,7 +64,7 @@ def fit_scaling(
         log_temperature, bias = found[0] * steps[0], found[1:] * steps[1:]
         probs = own_probs(task, draws(log_temperature, bias), weights)
         # Laplace's approximation of the evidence, with a diagonal Hessian.
-        loss += float(((probs * (1 - probs)).sum(0) * prior**2).log1p().sum()) / 2
+        loss += float(((probs * (1 - probs) * ~targets.isnan()).sum(0) * prior**2).log1p().sum()) / 2
         best = (loss, log_temperature, bias) if round_ and loss < best[0] else best
     _, log_temperature, bias = best
     # A softmax would push down the classes without a row if the others rose together.

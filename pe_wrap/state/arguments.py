@@ -171,7 +171,7 @@ def _anchor(anchor: Any) -> tuple[Tensor, ...]:
     if isinstance(anchor, Mapping):
         if "weight" not in anchor:
             raise ValueError(
-                f"prior_mean takes the anchor's head alone, not a whole model; got the keys {checks.brief(list(anchor))}."
+                f"prior_mean takes the anchor's head alone, not a model; got the keys {checks.brief(list(anchor))}."
             )
         anchor = (anchor["weight"], anchor.get("bias"))
     given = anchor if isinstance(anchor, tuple | list) and all(p is None or is_array(p) for p in anchor) else [anchor]

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..base.rows import IGNORED
 from ..capture.fingerprint import Fingerprint
 from ..capture.head import Head
+from ..data.columns import Columns
 from ..data.overlap import RowSketch
 from ..predictive.gaussians import Component
 from ..predictive.mixture import Calibration
@@ -33,6 +34,8 @@ class Options:
     member_axis: int | None = None
     ignore_index: int = IGNORED
     backbone: bool = False
+    columns: Columns = ()
+    """Those of the first DataFrames that the ensemble saw."""
 
 
 @dataclass(frozen=True)
@@ -85,10 +88,14 @@ class Fit:
     """The type of the predictions: float64 if all models are, and otherwise float32."""
     inputs: int
     """How many items of a training batch were inputs. A later batch of only that many has no targets."""
+    ndim: int | None
+    """The number of axes of the first input, if it was an array or a mapping of them."""
     cross_fitted: bool = False
     """Whether held-out rows stood in for training rows. The next held-out rows then do so again."""
     seen: RowSketch = field(default_factory=RowSketch)
     """Hashes of training rows. They are never stored."""
+    held_out: RowSketch = field(default_factory=RowSketch)
+    """The same for the latest held-out rows."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """What every task provides. N members, B rows, C outputs, S integration points."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import torch
@@ -15,6 +15,8 @@ from .targets import Targets
 
 Record = dict[str, Tensor]
 """A few numbers for each row."""
+Mean = Callable[..., Tensor]
+"""Maps a record's values to their (draws,) means or, given a bin for each, to (draws, bins) shares of those."""
 
 
 class Task(ABC):
@@ -74,17 +76,25 @@ class Task(ABC):
     def log_epistemic(self, fields: dict[str, Tensor]) -> Tensor:
         """Return (B,): a novelty signal, from the result of `summarise`."""
 
+    def doubt(self, fields: dict[str, Tensor]) -> Tensor:
+        """Return (B,): how much a row's label is worth by itself, from the result of `summarise`."""
+        return self.log_epistemic(fields).exp()
+
     @abstractmethod
     def training_loss(self, outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: int | None) -> Tensor:
         """Return the mean of each row's weight times its usual loss."""
 
     @abstractmethod
     def row_metrics(self, draws: Draws, weights: Tensor, fields: dict[str, Tensor], targets: Tensor) -> Record:
-        """Return what `metrics` needs of each row, with at least its "nll", "loss" and "confidence"."""
+        """Return what `metrics` needs of each row, or each output: at least its "nll", "loss" and "confidence"."""
 
     @abstractmethod
     def metrics(self, record: Record) -> dict[str, float]:
         """Summarise all rows' `row_metrics`."""
+
+    @abstractmethod
+    def resampled(self, record: Record, mean: Mean) -> dict[str, Tensor]:
+        """Return those `metrics` that are made of means, once for each resampling of the examples."""
 
     @abstractmethod
     def reliability(self, record: Record) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -120,7 +130,7 @@ class Task(ABC):
         """Add training rows with the members' outputs (N, B, C) and the targets (B, C)."""
         raise NotImplementedError
 
-    def training_noise(self, sums: Sums, rows: int, outputs: int, dtype: torch.dtype) -> Noise | None:
+    def training_noise(self, sums: Sums, outputs: int, dtype: torch.dtype) -> Noise | None:
         """Return the noise on the training rows, if the likelihood has any, for models that compute in `dtype`."""
         return None
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .base import Record, Task
+from .base import Mean, Record, Task
 from .draws import Draws, log_mix
 
 BINS = 15
@@ -31,12 +31,20 @@ class Discrete(Task):
         signal = torch.maximum(fields["epistemic"], 1e-3 * fields["total"])
         return ((signal if signal.ndim == 1 else signal.sum(-1)) + 1e-6).log()
 
+    def doubt(self, fields: dict[str, Tensor]) -> Tensor:
+        """One less the margin between the two likeliest answers, averaged over labels."""
+        probs = fields["probs"]
+        pairs = torch.stack([probs, 1 - probs], dim=-1) if fields["labels"].ndim > 1 else probs[:, None]
+        first, second = pairs.topk(2).values.unbind(-1)
+        return (1 - first + second).mean(1)
+
     def suspicion(self, draws: Draws, weights: Tensor, targets: Tensor) -> str | None:
         """Compare what the models claim to know of a row's label with what their probabilities share with it."""
         logs, observed = self.log_terms(draws, targets)
         probs, observed = log_mix(logs, weights).exp().cpu().double(), observed.cpu().double()
-        claimed = probs.var(0).sum()
-        shared = ((probs - probs.mean(0)) * (observed - observed.mean(0))).sum(1)
+        known = (~targets.isnan()).cpu().repeat(1, observed.shape[1] // targets.shape[1])
+        probs, observed = ((v - v.where(known, torch.nan).nanmean(0)).where(known, 0) for v in (probs, observed))
+        claimed, shared = probs.var(0).sum(), (probs * observed).sum(1)
         # Right labels share about all of the claim, and shuffled ones none.
         if (
             claimed > 0.3 * observed.var(0).sum() > 0
@@ -58,12 +66,21 @@ class Discrete(Task):
             "aurc": float(risk_coverage(record["confidence"], record["loss"]).mean()),
         }
 
+    def resampled(self, record: Record, mean: Mean) -> dict[str, Tensor]:
+        gaps = mean(record["confidence"] - 1 + record["loss"], _bins(record["confidence"]))
+        found = {name: mean(record[name]) for name in ("nll", "brier")}
+        return {"accuracy": 1 - mean(record["loss"]), **found, "ece": gaps.abs().sum(1)}
+
     def reliability(self, record: Record) -> tuple[Tensor, Tensor, Tensor]:
         """Average confidence and accuracy within equal bins of confidence."""
         confidence, right = record["confidence"].double(), 1 - record["loss"].double()
-        bins = (confidence * BINS).long().clamp(max=BINS - 1)
+        bins = _bins(confidence)
         rows, promised, found = (bins.bincount(v) for v in (torch.ones_like(right), confidence, right))
         return (promised / rows)[rows > 0], (found / rows)[rows > 0], rows[rows > 0] / len(bins)
+
+
+def _bins(confidence: Tensor) -> Tensor:
+    return (confidence.double() * BINS).long().clamp(max=BINS - 1)
 
 
 def risk_coverage(confidence: Tensor, loss: Tensor) -> Tensor:

@@ -53,20 +53,24 @@ def guess_task(features: HeadFeatures, link: str | None, targets: Tensor | None)
     if targets is None:
         raise _ask("the batches have no targets")
     if outputs > 1 and squeezed(targets.shape) == squeezed(features.layout.positions):
-        if (targets.double() % 1 == 0).all():
+        if (targets.double().nan_to_num() % 1 == 0).all():
             return "classification"
         raise _ask(f"the model has {outputs} outputs, and the one target of a row is not a whole number")
     try:
         values = per_output(targets, features.layout, outputs).double()
     except ValueError as error:
         raise _ask(str(error)) from None
-    kept = (values != IGNORED).any(1)
+    kept = ((values != IGNORED) & ~values.isnan()).any(1)
     values, mean = values[kept], features.mean.detach().cpu().double()[kept]
     if outputs > 1 and link is None and is_distribution(values):
         if len(values) and ((mean.sum(1) - 1).abs() < 0.05).all():
             raise _ask("the targets sum to 1, as soft labels do, but so do the outputs, as in a regression on shares")
         return "classification"
+    values, mean = values[~values.isnan()], mean[~values.isnan()]
     if ((values == 0) | (values == 1)).all():
+        as_values, as_logits = ((reading - values).square().mean() for reading in (mean, mean.sigmoid()))
+        if link is None and len(values) >= 16 and as_values < min(as_logits, 0.9 * values.var(correction=0)):
+            raise _ask("the targets are 0 or 1, but the outputs fit them better as they are than as logits")
         return yes_or_no
     if link is not None:
         raise _ask("the model ends in a sigmoid, but the targets are not 0 or 1")

@@ -82,7 +82,7 @@ class _Rows:
 
         # The members' own errors bound the noise, since the mixture adds variance.
         errors = (unit.mean - self.targets).square() + (self.rounding * self.targets).square() + 1e-30
-        highest = mix(errors / variance, self.weights).mean(0).log() + 2
+        highest = mix(errors / variance, self.weights).nanmean(0).log() + 2
         log_level = _minimise(nll, highest - 20 if lowest is None else lowest.log(), highest)
         return _Tried(float(nll(log_level).sum()), spread, replace(shape, level=log_level.exp()))
 
@@ -110,14 +110,18 @@ class _Rows:
             return None
         squares = (mix(self.draws.mean, self.weights) - self.targets).square()
         squares = squares if self.draws.noise is None else squares / mix(self.draws.noise, self.weights)
-        squares, sizes = squares + 1e-9 * squares.mean(0) + 1e-300, index.bincount(minlength=count)[:, None].double()
-        means = squares.new_zeros(count, squares.shape[1]).index_add_(0, index, squares) / sizes.clamp(min=1)
+        squares = squares + 1e-9 * squares.nanmean(0) + 1e-300
+        sizes, totals = (
+            squares.new_zeros(count, squares.shape[1]).index_add_(0, index, values)
+            for values in ((~squares.isnan()).double(), squares.nan_to_num())
+        )
+        means, rows = totals / sizes.clamp(min=1), sizes.sum(0)
         logs = means.log().masked_fill(sizes == 0, 0)
-        logs = (logs - (sizes * logs).sum(0) / len(index)).masked_fill(sizes == 0, 0)
+        logs = (logs - (sizes * logs).sum(0) / rows).masked_fill(sizes == 0, 0)
         # One row's share of the variance of a log, which heavy tails raise.
-        scatter = ((squares / means[index] - 1).square().sum(0) / (len(index) - count)).clamp(min=2)
+        scatter = ((squares / means[index] - 1).square().nansum(0) / (rows - count).clamp(min=1)).clamp(min=2)
         excess = (sizes * logs.square()).sum(0) / scatter - (count - 1)
-        between = torch.where(excess > 4 * (2 * (count - 1)) ** 0.5, excess * scatter / len(index), 0)
+        between = torch.where(excess > 4 * (2 * (count - 1)) ** 0.5, excess * scatter / rows, 0)
         return (logs * between * sizes / (between * sizes + scatter)).exp() if between.any() else None
 
 

@@ -16,11 +16,11 @@ def cross_entropy(outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: 
 def binary_cross_entropy(outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     """Average the loss of each yes or no."""
     targets = matched(targets, outputs)
-    counted = targets != IGNORED
+    counted = (targets != IGNORED) & ~targets.isnan()
     _require(~counted | ((targets >= 0) & (targets <= 1)), "Yes-or-no targets must lie between 0 and 1, or be -100.")
     # torch's own mean, so that weights of 1 give its gradients to the last bit.
     mean = F.binary_cross_entropy_with_logits(
-        outputs.to(targets), targets * counted, _by_row(weights, targets) * counted
+        outputs.to(targets), targets.where(counted, 0), _by_row(weights, targets) * counted
     )
     return mean * (counted.sum().clamp(min=1) / counted.numel()).reciprocal()
 
@@ -33,9 +33,9 @@ def matched(targets: Tensor, outputs: Tensor) -> Tensor:
 
 
 def regression_mean(losses: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """Average regression losses. Where outputs have an axis of tokens or pixels, targets of −100 do not count."""
-    counted = targets != IGNORED if targets.ndim > 2 else None
-    return _weighted_mean(losses if counted is None else losses * counted, counted, weights)
+    """Average regression losses. Targets of NaN do not count, nor do those of −100 among tokens or pixels."""
+    counted = ~targets.isnan() & ((targets != IGNORED) | (targets.ndim <= 2))
+    return _weighted_mean(losses * counted, counted, weights)
 
 
 def _require(condition: Tensor, message: str) -> None:
@@ -53,7 +53,7 @@ def _by_row(weights: Tensor, like: Tensor) -> Tensor:
     rows = like.shape[:1]
     if weights.numel() != rows.numel():
         raise ValueError(f"weights needs one entry for each of the {rows.numel()} rows; got {tuple(weights.shape)}.")
-    return weights.to(like).reshape((*rows, *[1] * (like.ndim - 1)))
+    return weights.to(like.dtype).to(like.device).reshape((*rows, *[1] * (like.ndim - 1)))
 
 
 def _cross_entropy(outputs: Tensor, targets: Tensor, class_dim: int | None) -> tuple[Tensor, Tensor | None]:

@@ -25,16 +25,15 @@ class Multilabel(Discrete):
 
     def read_targets(self, targets: Tensor, layout: Layout, outputs: int, guessed: bool) -> Targets:
         values = per_output(targets, layout, outputs).double()
-        ignored = (values == IGNORED).all(1)
-        values = values.masked_fill(ignored[:, None], 0)
-        fine = (values == 0) | (values == 1) if guessed else (values >= 0) & (values <= 1)
+        values = values.masked_fill(values == IGNORED, torch.nan)
+        fine = values.isnan() | ((values == 0) | (values == 1) if guessed else (values >= 0) & (values <= 1))
         if not fine.all():
             rule = "0 or 1 unless task= is given" if guessed else "between 0 and 1"
             raise ValueError(
-                f"{self.name} targets must be {rule}, or all {IGNORED} to ignore a position; "
+                f"{self.name} targets must be {rule}, or NaN or ignore_index where there is no label; "
                 f"got {values[~fine][0].item()}"
             )
-        return Targets(values, ignored)
+        return Targets(values, values.isnan().all(1))
 
     def hessian(self, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return mean.sigmoid() * (-mean).sigmoid(), None
@@ -51,7 +50,7 @@ class Multilabel(Discrete):
         return yes - no
 
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return _log_probs(draws), torch.cat([1 - targets, targets], dim=-1)
+        return _log_probs(draws), torch.cat([1 - targets, targets], dim=-1).nan_to_num()
 
     def training_loss(self, outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: int | None) -> Tensor:
         return losses.binary_cross_entropy(outputs, targets, weights)
@@ -60,10 +59,12 @@ class Multilabel(Discrete):
         """Count each label as a yes-or-no prediction of its own."""
         probs = fields["probs"][:, -targets.shape[1] :]
         return {
-            "nll": self.nll(draws, weights, targets).sum(1) / targets.shape[1],
+            "nll": self.nll(draws, weights, targets).unflatten(1, (2, -1)).sum(1),
             "loss": ((probs > 0.5) != (targets > 0.5)).float(),
             "confidence": torch.maximum(probs, 1 - probs),
-            "brier": (probs - targets).square().mean(1),
+            "brier": (probs - targets).square(),
+            "predicted": (probs > 0.5).long(),
+            "actual": (targets > 0.5).long(),
         }
 
 

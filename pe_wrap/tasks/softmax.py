@@ -36,7 +36,7 @@ class Classification(Discrete):
         wrong = ~ignored & ((labels < 0) | (labels >= outputs) | (labels != raw))
         if wrong.any():
             raise ValueError(
-                f"labels must be whole numbers from 0 to {outputs - 1}, or {IGNORED} to ignore a position; "
+                f"labels must be whole numbers from 0 to {outputs - 1}, or ignore_index ({IGNORED} by default); "
                 f"got {raw[wrong][0].item()}"
             )
         values = torch.zeros(len(labels), outputs).scatter_(1, labels.clamp(min=0)[:, None], 1.0)
@@ -95,6 +95,8 @@ class Classification(Discrete):
             "loss": (fields["labels"] != targets.argmax(1)).float(),
             "confidence": fields["probs"].amax(1),
             "brier": (fields["probs"] - targets).square().sum(1),
+            "predicted": fields["labels"],
+            "actual": targets.argmax(1),
         }
 
 

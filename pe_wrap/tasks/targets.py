@@ -11,7 +11,7 @@ class Targets(NamedTuple):
     """A batch's targets in one form, whatever form they came in."""
 
     values: Tensor
-    """(B, C): class probabilities, label probabilities or real values."""
+    """(B, C): class probabilities, label probabilities or real values. NaN is an output without a label."""
     ignored: Tensor
     """(B,): the rows that do not count."""
 

@@ -19,17 +19,23 @@ _GRID = torch.arange(-64.0, 65.0, dtype=torch.float64) * math.log(2)
 
 
 def noise_sum_shapes(outputs: int) -> Shapes:
-    """Return the shapes of the sums of f, of its slope in log σ², and of the squared targets."""
-    return {"residuals": (outputs, len(_GRID)), "slopes": (outputs, len(_GRID)), "targets": (outputs,)}
+    """Return the shapes of the sums of f, of its slope in log σ², of the squared targets and of their number."""
+    return dict.fromkeys(("residuals", "slopes"), (outputs, len(_GRID))) | dict.fromkeys(
+        ("targets", "counts"), (outputs,)
+    )
 
 
 def add_residuals(sums: Sums, means: Tensor, targets: Tensor, weights: Tensor) -> None:
     """Add rows with the members' outputs (N, B, C) and the targets (B, C)."""
     given = (targets, (-_GRID).exp() / 2, weights.log()[:, None, None, None])
     targets, halved_precisions, log_weights = (t.to(means.device, non_blocking=means.is_cuda) for t in given)
-    sums["targets"] += targets.square().sum(0)
+    sums["targets"] += targets.square().nansum(0)
+    sums["counts"] += (~targets.isnan()).sum(0)
     for squares in (
-        (means - targets).square()[..., None].split(max(1, 2**17 // (len(means) * sums["slopes"].numel())), 1)
+        (means - targets)
+        .square()
+        .nan_to_num()[..., None]
+        .split(max(1, 2**17 // (len(means) * sums["slopes"].numel())), 1)
     ):
         responsibilities = (log_weights - squares * halved_precisions).softmax(0)
         mean = (responsibilities * squares).sum(0)
@@ -37,10 +43,11 @@ def add_residuals(sums: Sums, means: Tensor, targets: Tensor, weights: Tensor) -
         sums["slopes"] += (responsibilities * (squares - mean).square()).sum((0, 1)) * halved_precisions
 
 
-def shared_noise(sums: Sums, rows: int, dtype: torch.dtype) -> Tensor:
+def shared_noise(sums: Sums, dtype: torch.dtype) -> Tensor:
     """Return σ² for each output of models that compute in `dtype`."""
     from scipy.interpolate import CubicHermiteSpline
 
+    rows = sums["counts"].cpu()[:, None]
     # A perfect fit would give σ = 0 and infinite curvature, so the outputs' rounding is the least noise.
     floor = torch.finfo(dtype).eps ** 2 * sums["targets"].cpu()[:, None] / rows + 1e-30
     values = torch.maximum(sums["residuals"].cpu() / rows, floor)

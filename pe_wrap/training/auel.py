@@ -11,9 +11,13 @@ import torch
 from torch import nn
 
 from ..base import checks
+from ..base.nested import is_array, leaves, to_tensor
 from ..base.randomness import borrowed_randomness
+from ..base.rows import sampled
 from ..capture.source import Source
+from ..data.batches import is_columns, with_array_targets
 from ..data.calls import target_tensor
+from ..data.columns import columns_of
 from ..data.indexed import Indexed
 from ..ensemble import ProbabilisticEnsemble, parts_of
 from ..passes import fit
@@ -71,7 +75,9 @@ def train_auel(
     check_reusable(val_data)
     # Stand-ins for the members let every option be checked before anything is trained.
     runner, blank = parts_of(ProbabilisticEnsemble.from_models([nn.Identity() for _ in range(n_members)], **options))
-    data, seed = Indexed.of(train_data, blank.options.batch_size, "train_data"), blank.options.seed
+    columns = columns_of(train_data) if is_columns(with_array_targets(train_data)) else ()
+    blank = replace(blank, options=replace(blank.options, columns=columns))
+    data, seed = runner.indexed(blank, train_data, "train_data"), blank.options.seed
     settings: dict[str, Any] = {"a": a, "seed": seed, "rows": len(data.dataset), "batch_size": data.batch_size}
     settings |= {"epochs": epochs, "learning_rate": learning_rate, "structure": blank.options.structure}
     runner, state, checkpoints = replace(runner, sources=()), replace(blank, members=()), None
@@ -81,7 +87,7 @@ def train_auel(
             runner = _with_model(runner, make_model(), device, blank.options.variance)
             source = runner.sources[index]
             if checkpoint_dir is not None and checkpoints is None:
-                checkpoints = Checkpoints(checkpoint_dir, settings | {"targets": _first_targets(runner, state, data)})
+                checkpoints = Checkpoints(checkpoint_dir, settings, *_first_batch(runner, state, data))
             if not (checkpoints and checkpoints.restore(index, source.given)):
                 probed = _probe(runner, state, member, data, val_data)
                 # The ensemble must be for the task whose loss trains it, whatever a shuffled batch suggests later.
@@ -135,9 +141,13 @@ def _probe(runner: Runner, state: State, member: MemberState, data: Indexed, val
     return probed
 
 
-def _first_targets(runner: Runner, state: State, data: Indexed) -> str:
-    """Hash the first batch's targets, to tell one data set from another. Inputs may differ by rounding."""
+def _first_batch(runner: Runner, state: State, data: Indexed) -> tuple[str, list[float]]:
+    """Return a hash of the targets and a few sums of the inputs, which may differ by rounding, to know the data by."""
     with borrowed_randomness(0):
         batch = next(replace(runner, progress=False).batches(state, data.in_order(), "train_data"), None)
     targets = None if batch is None else target_tensor(batch.targets)
-    return hashlib.sha256(b"" if targets is None else targets.float().numpy().tobytes()).hexdigest()
+    inputs = [to_tensor(leaf).cpu().to_dense() for leaf in leaves(batch and batch.call) if is_array(leaf)]
+    values = torch.cat([torch.zeros(1), *(tensor.flatten().float().nan_to_num() for tensor in inputs)]).double()
+    signs = torch.randn(8, min(len(values), 2**16), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    sums = signs @ values[sampled(len(values), 2**16)]
+    return hashlib.sha256(b"" if targets is None else targets.float().numpy().tobytes()).hexdigest(), sums.tolist()

@@ -1,49 +1,79 @@
 """The finished members of a `train_auel` run, one safetensors file each."""
 
+import io
 import json
+import math
 import os
+import pickle
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..base.files import save_tensors
+from ..base.checks import brief
+from ..base.files import checksum, save_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_EXTRA = "pe_wrap.extra_state"
 
 
 class Checkpoints:
-    """A folder, and the settings that its members must have been trained with."""
+    """A folder, and the settings and data that its members must have been trained with."""
 
-    def __init__(self, folder: str | os.PathLike[str], settings: dict[str, Any]) -> None:
-        self._folder, self._settings = Path(folder), settings
+    def __init__(
+        self, folder: str | os.PathLike[str], settings: dict[str, Any], targets: str, inputs: list[float]
+    ) -> None:
+        self._folder, self._settings, self._inputs = Path(folder), settings | {"targets": targets}, inputs
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def save(self, index: int, model: nn.Module) -> None:
         """Record a finished member."""
-        tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
-        description = json.dumps({"format_version": FORMAT_VERSION, "settings": self._settings})
-        save_tensors(self._path(index), tensors, {"pe_wrap_checkpoint": description})
+        state = model.state_dict()
+        tensors = {name: value.cpu().contiguous().clone() for name, value in state.items() if isinstance(value, Tensor)}
+        if extra := {name: value for name, value in state.items() if name not in tensors}:
+            torch.save(extra, buffer := io.BytesIO())
+            tensors[_EXTRA] = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+        text = json.dumps({"format_version": FORMAT_VERSION, "settings": self._settings, "inputs": self._inputs})
+        save_tensors(self._path(index), tensors, {"pe_wrap_checkpoint": text, "sha256": checksum(tensors, text)})
 
     def restore(self, index: int, model: nn.Module) -> bool:
         """Load a member into `model`, and tell whether there was one."""
-        from safetensors import SafetensorError, safe_open
+        from safetensors import SafetensorError
 
         path, remedy = self._path(index), "Use another checkpoint_dir, or delete this one's files to start again."
         if not path.exists():
             return False
         try:
-            with safe_open(path, "pt") as file:
-                description = json.loads((file.metadata() or {})["pe_wrap_checkpoint"])
-                if description["format_version"] > FORMAT_VERSION:
-                    raise RuntimeError("it has a newer format, so upgrade pe_wrap")
-                saved = description["settings"]
-                model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            description, state = _read(path)
+            model.load_state_dict(state)
+        except pickle.UnpicklingError:
+            raise ValueError(
+                f"{path} holds objects from get_extra_state. Allow them with torch.serialization.add_safe_globals."
+            ) from None
         except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
-            raise ValueError(f"{path} is damaged or was not saved for this model ({error}). {remedy}") from None
-        if changed := {name: value for name, value in saved.items() if self._settings.get(name) != value}:
+            raise ValueError(f"{path} is damaged or was not saved for this model ({brief(error)}). {remedy}") from None
+        if changed := {n: value for n, value in description["settings"].items() if self._settings.get(n) != value}:
             raise ValueError(f"{path} comes from a run with other settings: {changed}. {remedy}")
+        if math.dist(description.get("inputs", self._inputs), self._inputs) > 1e-3 * math.hypot(*self._inputs):
+            raise ValueError(f"{path} comes from a run with other inputs. {remedy}")
         return True
 
     def _path(self, index: int) -> Path:
         return self._folder / f"member-{index}.safetensors"
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Format version 1 has no checksum and no sums of the inputs."""
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        metadata, state = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    description = json.loads(text := metadata["pe_wrap_checkpoint"])
+    if description["format_version"] > FORMAT_VERSION:
+        raise ValueError("it has a newer format, so upgrade pe_wrap")
+    if description["format_version"] > 1 and metadata["sha256"] != checksum(state, text):
+        raise ValueError("its checksum does not match its contents")
+    if _EXTRA in state:
+        state |= torch.load(io.BytesIO(state.pop(_EXTRA).numpy().tobytes()), weights_only=True)
+    return description, state

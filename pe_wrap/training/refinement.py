@@ -7,7 +7,6 @@ from typing import Any
 from ..base import checks
 from ..base.randomness import borrowed_randomness
 from ..capture.source import sources_of
-from ..data.indexed import Indexed
 from ..ensemble import ProbabilisticEnsemble, parts_of
 from ..passes.fit import fit
 from ..passes.held_out import calibrate
@@ -33,7 +32,8 @@ def refine_members(
     Args:
         pe: A fitted ensemble.
         train_data: An indexable Dataset, a DataLoader over one, or an `(X, y)` pair.
-        val_data: Held-out rows. They pick the default trainer's best epoch, and calibrate the result.
+        val_data: Held-out rows. They pick the default trainer's best epoch, which may be the start, and calibrate the
+            result. A member that gets worse gives a warning.
         top: How many members get each row. If None, half of them, rounded down.
         train: `train(model, loader)` trains in place on batches of `(inputs, targets, weights)`.
         epochs: For the default trainer. If None, enough for 200 steps.
@@ -49,16 +49,26 @@ def refine_members(
     if state.options.backbone or state.options.member_axis is not None:
         raise ValueError("refine_members trains each member apart, and these share a backbone or a module.")
     check_reusable(val_data)
-    data = Indexed.of(train_data, state.options.batch_size, "train_data")
+    data = runner.indexed(state, train_data, "train_data")
     with borrowed_randomness(seed):
         weights = assignment_weights(runner, state, data, top)
     copies = replace(
         runner, sources=sources_of((copy.deepcopy(s.model) for s in runner.sources), state.options.variance, None)
     )
     for index, (source, member) in enumerate(zip(copies.of(state), state.members, strict=True)):
-        trainer = train or Trainer(copies, replace(state, members=(member,)), val_data, learning_rate, epochs, 200, 1)
+        default = Trainer(copies, replace(state, members=(member,)), val_data, learning_rate, epochs, 200, 1, True)
+        judged = data.in_order() if val_data is None else val_data
+        with borrowed_randomness(seed):
+            before = default.loss_on(judged, source.model)
         with borrowed_randomness(1000 * seed + index):
-            run_trainer(trainer, source.model, data.for_training(weights[index], source.signature, runner.unpack))
+            loader = data.for_training(weights[index], source.signature, runner.unpack)
+            run_trainer(train or default, source.model, loader)
+            after = default.loss_on(judged, source.model)
+        if not after <= before + 0.1 * abs(before) + 0.01:
+            checks.warn(
+                f"{source.label} got worse: its {'training' if val_data is None else 'held-out'} loss went from "
+                f"{before:.3g} to {after:.3g}. Lower the learning rate, or keep the ensemble as it was."
+            )
     with borrowed_randomness(seed):
         refined = fit(copies, state, data.as_given())
         return ProbabilisticEnsemble(copies, calibrate(copies, refined, val_data, state.applied.recipe, labelled=True))

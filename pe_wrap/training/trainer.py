@@ -43,6 +43,12 @@ class Trainer:
     steps: int
     """Without `epochs`, it runs about this many steps."""
     fewest_epochs: int
+    trained: bool = False
+    """Whether the weights that it starts from compete with those of its epochs."""
+
+    def loss_on(self, data: Any, model: nn.Module) -> float:
+        """Return the mean loss over `data`."""
+        return replace(self, val_data=data)._held_out_loss(model)
 
     def __call__(self, model: nn.Module, loader: DataLoader[Any]) -> None:
         label = self.runner.of(self.probed)[0].label
@@ -53,6 +59,8 @@ class Trainer:
         optimiser = torch.optim.AdamW(parameters, self.learning_rate)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * len(loader))
         best_loss, best_epoch, best_state, first_loss = math.inf, 0, None, math.inf
+        if self.trained and self.val_data is not None:
+            best_loss, best_epoch, best_state = self._held_out_loss(model), -1, copy.deepcopy(model.state_dict())
         for epoch in with_progress(range(epochs), label, epochs, self.runner.progress):
             model.train()
             losses = []
@@ -71,7 +79,7 @@ class Trainer:
                     "learning_rate, standardise the inputs and targets, or pass your own train=."
                 )
             if self.val_data is not None:
-                if (held_out := self._held_out_loss()) < best_loss:
+                if (held_out := self._held_out_loss(model)) < best_loss:
                     best_loss, best_epoch, best_state = held_out, epoch, copy.deepcopy(model.state_dict())
                 elif epoch - best_epoch >= max(5, epochs // 5):
                     break
@@ -80,8 +88,8 @@ class Trainer:
             model.load_state_dict(best_state)
 
     @torch.no_grad()
-    def _held_out_loss(self) -> float:
-        losses, rows = [], 0
+    def _held_out_loss(self, model: nn.Module) -> float:
+        losses, rows, _ = [], 0, model.eval()
         for batch in replace(self.runner, progress=False).batches(self.probed, self.val_data, "val_data"):
             size = common_length(target_tensor(batch.targets)) or 1
             losses.append(size * self._loss(batch.call, batch.targets, torch.ones(size)))
@@ -90,15 +98,17 @@ class Trainer:
 
     def _loss(self, call: Call, targets: Any, weights: Tensor) -> Tensor:
         source, head = self.runner.of(self.probed)[0], self.probed.members[0].fitted.head
-        if (values := target_tensor(targets)) is None:
+        if (
+            values := target_tensor(targets, self.probed.options.ignore_index, self.probed.fitted.task.discrete)
+        ) is None:
             raise ValueError("Training needs targets. Give (inputs, targets) batches, or pass unpack=.")
         output, _ = source.call(call, head.feeding, nullcontext)
         if source.variance is not None:
             mean, noise = mean_and_noise(output, head.path, 1 if head.axis == 1 else -1)
             variance = VARIANCE_FORMS[source.variance](noise)
             mean = mean if head.axis else mean[..., None]
-            values = values.to(mean).reshape(mean.shape)
-            losses = F.gaussian_nll_loss(mean, values, variance.reshape(mean.shape), reduction="none")
+            values = values.to(mean.dtype).to(mean.device).reshape(mean.shape)
+            losses = F.gaussian_nll_loss(mean, values.nan_to_num(), variance.reshape(mean.shape), reduction="none")
             return regression_mean(losses, values, weights)
         # In train mode some models return a tuple with auxiliary outputs, where in eval mode they return a tensor.
         result = follow(output[0] if isinstance(output, tuple) and not head.path else output, head.path)

@@ -1,0 +1,107 @@
+"""Data sets and lists that hold single examples, and their collation into batches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from ..base.nested import is_array, leaves
+from .calls import Collate
+
+
+def as_loader(data: Any, batch_size: int, collate: Collate | None, ndim: int | None) -> Any:
+    """Return a DataLoader if `data` holds single examples, and otherwise `data`.
+
+    `ndim` is the number of axes of a batch's first input, if that is known.
+    """
+    if is_dataset(data):
+        return DataLoader(data, batch_size, collate_fn=_Collator(collate))
+    if isinstance(data, tuple) and len(data) == 2 and _are_rows(*data, collate):
+        columns = [list(column.to_numpy() if hasattr(type(column), "to_numpy") else column) for column in data]
+        return DataLoader(list(zip(*columns, strict=True)), batch_size, collate_fn=_Collator(collate, paired=True))  # type: ignore[arg-type]
+    if is_text(data) and collate:
+        data = [data] if isinstance(data, str) else list(data)
+    if not isinstance(data, list) or not data:
+        return data
+    axes = first_ndim(data[0])
+    single = (axes is None or axes != ndim) if collate else _is_numbers(data[0]) or axes == (ndim or 0) - 1
+    return DataLoader(data, batch_size, collate_fn=_Collator(collate)) if single else data  # type: ignore[arg-type]
+
+
+def is_dataset(data: Any) -> bool:
+    """Tell whether `data` yields single rows. Not every such class derives from `Dataset`."""
+    if isinstance(data, Dataset):
+        return True
+    if is_array(data) or is_graph(data) or isinstance(data, list | tuple | str | bytes | Mapping):
+        return False
+    return hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")
+
+
+def is_graph(data: Any) -> bool:
+    """Tell whether `data` is one batch in an object like those of PyTorch Geometric."""
+    return not is_array(data) and hasattr(type(data), "to_dict") and hasattr(type(data), "to")
+
+
+def is_text(data: Any) -> bool:
+    """Tell whether `data` is a string, or a sequence or a column of them."""
+    column = isinstance(data, Sequence) or (is_array(data) and len(data.shape) == 1)
+    return column and isinstance(next(iter(data), None), str)
+
+
+def first_ndim(value: Any) -> int | None:
+    """Return the number of axes of the first array inside `value`."""
+    return next((len(leaf.shape) for leaf in leaves(value) if is_array(leaf)), None)
+
+
+@dataclass(frozen=True)
+class _Collator:
+    given: Collate | None
+    paired: bool = False
+    """Whether each example is an input and its target, of which `given` sees only the first."""
+
+    def __call__(self, examples: list[Any]) -> Any:
+        first, tokenizer = examples[0], hasattr(self.given, "tokenize") and hasattr(self.given, "pad")
+        if self.paired or (tokenizer and isinstance(first, tuple | list) and not isinstance(first[-1], str)):
+            inputs, targets = zip(*examples, strict=True)
+            return _Collator(self.given)(list(inputs)), _Collator(None)(list(targets))
+        if tokenizer:
+            return _tokenised(self.given, examples)
+        if self.given is not None:
+            return self.given(examples)
+        if isinstance(first, np.ndarray | np.generic) or _is_numbers(first):
+            return np.asarray(examples)
+        return default_collate(list(map(_with_arrays, examples)))
+
+
+def _tokenised(tokenizer: Any, examples: list[Any]) -> Any:
+    if not isinstance(examples[0], Mapping):
+        return tokenizer(examples, padding=True, truncation=True, return_tensors="pt")
+    kept = [{key: value for key, value in one.items() if not is_text(value)} for one in examples]
+    return tokenizer.pad(kept, return_tensors="pt")
+
+
+def _with_arrays(value: Any) -> Any:
+    """torch would collate lists of numbers, as Hugging Face's data sets hold them, into one tensor a position."""
+    if isinstance(value, list) and _is_numbers(value):
+        return np.asarray(value)
+    if type(value) is dict:
+        return {key: _with_arrays(item) for key, item in value.items()}
+    return type(value)(map(_with_arrays, value)) if type(value) in (list, tuple) else value
+
+
+def _is_numbers(value: Any) -> bool:
+    return not isinstance(value, Mapping | tuple) and all(
+        leaf is None or isinstance(leaf, Number) for leaf in leaves(value)
+    )
+
+
+def _are_rows(inputs: Any, targets: Any, collate: Collate | None) -> bool:
+    """Tell whether a pair is a list of examples and a target for each, and not two batches or two inputs."""
+    if not (isinstance(inputs, list) or (collate and is_text(inputs))) or not (
+        is_array(targets) or isinstance(targets, list)
+    ):
+        return False
+    return len(inputs) == len(targets) > 0 and (len(inputs) > 3 or first_ndim(inputs) is None)

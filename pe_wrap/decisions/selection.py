@@ -1,0 +1,112 @@
+"""Picks a batch of rows to label: each is in doubt, and is not explained by those picked before it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base import checks
+from ..base.buffers import RowBuffers
+from ..base.precision import CPU, without_autocast
+from ..base.rows import chunks
+from ..ensemble import ProbabilisticEnsemble, parts_of
+from ..passes.batch import Seen
+from ..predictive.mixture import Mixture
+
+MAX_PICKS = 10_000
+_CANDIDATES = 20_000
+"""The rows most in doubt that are kept, or four times the picks if that is more."""
+_WIDTH = 512
+_NOISE = 0.3
+"""How unsure a label leaves its own row, as a share of the median variance."""
+
+
+def select(pe: ProbabilisticEnsemble, pool: Any, n: int) -> Tensor:
+    """Return the indices of `n` rows of `pool` to label, the most useful first. The models read the pool once.
+
+    Args:
+        pe: A fitted ensemble. For a per-token or per-pixel model, whole examples are picked.
+        pool: Unlabelled rows, in any form that `fit` takes. Indices count them in the order in which they come, so a
+            DataLoader must not shuffle. Rows that give NaN are never picked.
+        n: How many to pick, at most 10,000.
+    """
+    (runner, state), n = parts_of(pe), checks.integer("n", n, 1, MAX_PICKS)
+    if isinstance(pool, torch.utils.data.DataLoader) and "Random" in type(pool.sampler).__name__:
+        raise ValueError("The pool's loader shuffles, so indices would mean nothing. Pass its dataset.")
+    if state.members[0].fitted.head.sequence_first:
+        raise ValueError("select needs the examples along the output's first axis. Use a model with batch_first=True.")
+    mixture, kept, room, count, waiting = runner.mixture(state), RowBuffers(), max(_CANDIDATES, 4 * n), 0, 0
+    with runner.reading(state):
+        directions = _directions(mixture, state.options.seed)
+        for batch in runner.batches(state, pool, "pool"):
+            features = runner.features(state, batch.call, tapped=False)
+            seen = batch._replace(targets=None).seen(mixture.task, features, labelled=False)
+            with without_autocast(runner.device):
+                doubts, points = _described(mixture, seen, directions)
+            usable = ((doubts + points.sum(1)).isfinite() & seen.counted.any(1)).nonzero()[:, 0]
+            kept.add({"doubt": doubts[usable], "point": points[usable], "index": count + usable})
+            count, waiting = count + len(doubts), waiting + len(usable)
+            if waiting > 2 * room:
+                best, kept, waiting = _most_in_doubt(kept, room), RowBuffers(), room
+                kept.add(best)
+        if waiting < n:
+            raise ValueError(f"The pool has {waiting:,} usable rows, fewer than n={n:,}.")
+        best = _most_in_doubt(kept, room)
+        with without_autocast(CPU):
+            return best["index"][_greedy(best["doubt"], best["point"], n)]
+
+
+def _directions(mixture: Mixture, seed: int) -> list[Tensor]:
+    """Return (D, k) draws of each head's weights. Two rows' products with them covary as the rows' outputs do."""
+    gaussians, generator, found = mixture.gaussians, torch.Generator().manual_seed(seed), []
+    for component, weight in zip(gaussians.components, mixture.weights.tolist(), strict=True):
+        count, outputs = max(1, _WIDTH // len(gaussians.components)) * (weight > 0), gaussians.outputs
+        noise = torch.randn(count // outputs + 1, outputs, component.width, generator=generator, dtype=torch.float64)
+        steps = component.curvature.perturbations(noise, component.prior_precision)
+        steps = (steps - steps.mean(1, keepdim=True) if mixture.task.coupled else steps).flatten(0, 1)
+        chosen = steps[torch.randperm(len(steps), generator=generator)[:count]].T * weight**0.5
+        found.append(chosen.to(gaussians.like.dtype).to(gaussians.like.device))
+    return found
+
+
+def _described(mixture: Mixture, seen: Seen, directions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return each example's mean doubt, and its features along `directions`, averaged by their positions' doubts."""
+    like, (examples, positions) = directions[0], seen.counted.shape
+    doubts = mixture.task.doubt(mixture.summary(seen.features)).cpu().float()
+    doubts = doubts.clamp(min=1e-30).where(seen.counted.flatten(), 0).view(examples, positions)
+    shares, points = (
+        (doubts / doubts.sum(1, keepdim=True)).flatten(),
+        torch.zeros(examples, sum(d.shape[1] for d in directions)),
+    )
+    for rows in chunks(seen.rows, 4096):
+        assert isinstance(rows, Tensor)
+        own = [found.phi(rows, like.dtype, like.device) @ d for found, d in zip(seen.features, directions, strict=True)]
+        points.index_add_(0, rows // positions, torch.cat(own, dim=1).cpu().float() * shares[rows, None])
+    return doubts.sum(1) / seen.counted.sum(1), points
+
+
+def _most_in_doubt(kept: RowBuffers, room: int) -> dict[str, Tensor]:
+    found = kept.result()
+    rows = found["doubt"].argsort(descending=True, stable=True)[:room].sort().values
+    return {name: values[rows] for name, values in found.items()}
+
+
+def _greedy(doubts: Tensor, points: Tensor, n: int) -> Tensor:
+    """Pick by doubt times the share of a row's variance that is left, and update that as its label would."""
+    points = points / points.norm(dim=1).median().clamp(min=1e-30)
+    first = points.square().sum(1).double().clamp(min=1e-30)
+    left, covariance, doubts, picked = (
+        first.clone(),
+        torch.eye(points.shape[1], dtype=torch.float64),
+        doubts.double(),
+        [],
+    )
+    for _ in range(n):
+        picked.append(row := int((doubts * (left / first).clamp(min=1e-9)).argmax()))
+        step = covariance @ points[row].double()
+        step /= (_NOISE + step @ points[row].double()).sqrt()
+        covariance.addr_(step, step, alpha=-1)
+        left -= (points @ step.float()).square()
+        doubts[row] = -1
+    return torch.tensor(picked)

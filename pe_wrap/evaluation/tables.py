@@ -1,0 +1,106 @@
+"""A report's figures as tables of text."""
+
+import html
+from collections.abc import Iterator, Mapping
+
+from ..tasks.gaussian import INTERVAL
+from .records import MEMBERS, OURS, PLAIN, SCALED
+from .results import LEVELS, Results, baseline
+from .summary import rare_classes
+
+Table = list[list[str]]
+"""A header, then the rows."""
+
+TITLES = {
+    "accuracy": "accuracy",
+    "nll": "NLL",
+    "brier": "Brier",
+    "ece": "ECE",
+    "mce": "MCE",
+    "aurc": "AURC",
+    "rmse": "RMSE",
+    "coverage": f"{INTERVAL:.0%} coverage",
+    "auroc": "AUROC",
+    "aupr": "AUPR",
+    "fpr95": "FPR at 95%",
+    "q_statistic": "Q statistic",
+    "disagreement": "disagreement",
+    "fleiss_kappa": "Fleiss' kappa",
+    "kohavi_wolpert": "Kohavi-Wolpert",
+}
+
+
+def shown_methods(results: Results) -> list[str]:
+    """List the methods to show. One model's members are its plain ensemble."""
+    test = results["test"]
+    return [
+        method
+        for method in (OURS, SCALED, PLAIN, MEMBERS)
+        if method in test and (method != MEMBERS or "member 1" in test)
+    ]
+
+
+def tables(results: Results) -> Iterator[Table]:
+    """Yield them in order. A report that release 0.1 pickled has only some of the keys."""
+    shown = shown_methods(results)
+    yield _figures("test", {method: results["test"][method] for method in shown})
+    if intervals := results.get("intervals"):
+        rows = {method: own for method, own in intervals["test"].items() if method != "difference"}
+        rows[f"pe_wrap less {baseline(results['test'])}"] = intervals["test"]["difference"]
+        cells = ([name, *(" to ".join(map(_cell, ends)) for ends in own.values())] for name, own in rows.items())
+        yield [["95% intervals", *(TITLES[metric] for metric in rows[OURS])], *cells]
+    if rare := rare_classes(results)[:5]:
+        own = [(f"{label}, {method}", found[label]) for label in rare for method, found in results["classes"].items()]
+        cells = ([name, str(row["rows"]), _cell(row["precision"]), _cell(row["recall"])] for name, row in own)
+        yield [["rare classes", "labels", "precision", "recall"], *cells]
+    for name, found in results["shifted"].items():
+        yield _figures(f"shifted: {name}", {method: found[method] for method in shown})
+    for name, found in results["ood"].items():
+        yield _figures(f"ood: {name}", {f"{m}, {score}": row for m in shown for score, row in found[m].items()})
+    if flagged := results.get("flagged"):
+        flags = results["flags"]
+        rows = {"test (falsely)": flags["test"]}
+        rows |= {f"{kind}: {name}": own for kind in ("ood", "shifted") for name, own in flags[kind].items()}
+        yield [
+            ["flagged", *(f"novelty > {n}" for n in LEVELS)],
+            *([n, *map(_cell, r.values())] for n, r in rows.items()),
+        ]
+        if len(flagged) > 1:
+            yield _by_class(flagged)
+    if results["diversity"]:
+        yield _figures("diversity", {"members": results["diversity"]})
+
+
+def as_text(table: Table) -> str:
+    """Align the columns."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table)
+
+
+def as_html(table: Table) -> str:
+    """Keep every name as text."""
+    header, *rows = (f"<tr>{''.join(element('td' if n else 'th', c) for c in row)}</tr>" for n, row in enumerate(table))
+    return f"<table><thead>{header}</thead><tbody>{''.join(rows)}</tbody></table>"
+
+
+def element(tag: str, text: str) -> str:
+    """The class keeps a notebook from typesetting a name with dollar signs as mathematics."""
+    return f'<{tag} class="tex2jax_ignore mathjax_ignore">{html.escape(text)}</{tag}>'
+
+
+def _cell(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 1e-4 <= abs(value) < 1e5 else f"{value:.1e}"
+
+
+def _figures(title: str, rows: Mapping[str, Mapping[str, float]]) -> Table:
+    header = [title, *(TITLES[metric] for metric in next(iter(rows.values())))]
+    return [header, *([name, *map(_cell, row.values())] for name, row in rows.items())]
+
+
+def _by_class(groups: Mapping[str, Mapping[str, float]]) -> Table:
+    """Show all classes, or the ten whose rates stand furthest above the common one, given their rows."""
+    common, classes = groups["all"]["share"], [label for label in groups if label != "all"]
+    shown = sorted(classes, key=lambda label: (common - groups[label]["share"]) * groups[label]["rows"] ** 0.5)[:10]
+    title = "test rows flagged" + f", {len(shown)} highest of {len(classes)} classes" * (len(shown) < len(classes))
+    rows = ([f"predicted {n}", str(groups[n]["rows"]), _cell(groups[n]["share"])] for n in sorted(shown, key=int))
+    return [[title, "rows", "novelty > 0.95"], *rows]
