@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .datasets import Store
 
-NAMES = ("speed", "scale", "suite", "pretrained", "tables", "paper")
+NAMES = ("speed", "scale", "suite", "pretrained", "decisions", "coverage", "tables", "paper", "paper_network")
 
 
 def main() -> None:

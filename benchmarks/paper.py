@@ -51,7 +51,7 @@ class Experiment:
 
     def as_in_paper(self, models: Sequence[nn.Module], **options: Any) -> ProbabilisticEnsemble:
         """`full`, 200 draws in all, the evidence's prior and no calibration."""
-        options = {"structure": "full", "draws_per_member": 200 // len(models)} | options
+        options = {"structure": "full", "draws_per_member": 200 // len(models), "novelty_layers": ()} | options
         return ProbabilisticEnsemble.from_models(_faster(models), self.data.train, **options)
 
     def with_defaults(self, models: Sequence[nn.Module], **options: Any) -> ProbabilisticEnsemble:
@@ -134,7 +134,6 @@ def run(store: Store, figures: Path, full: bool) -> None:
 
 def compare(title: str, experiment: Experiment, seeds: int, with_baselines: bool) -> None:
     paper: Results = defaultdict(list)
-    defaults: Results = defaultdict(list)
     diversity: Results = defaultdict(list)
     for seed in range(seeds):
         ensembles: dict[str, tuple[list[nn.Module], dict[str, Any]]] = {
@@ -154,10 +153,10 @@ def compare(title: str, experiment: Experiment, seeds: int, with_baselines: bool
                 paper[name].append(rows["plain"])
                 diversity[name].append(rows["diversity"])
             paper["single Laplace" if name == "single" else f"{name} + Laplace"].append(rows["laplace"])
-            defaults[name].append(experiment.measure(experiment.with_defaults(models, **options))["novelty"])
-    _table(f"{title}: the paper's configuration, mutual information", paper, PUBLISHED if with_baselines else None)
-    _table(f"{title}: pe_wrap's defaults, `novelty_score`", defaults)
-    _table(f"{title}: diversity", diversity)
+    results_table(
+        f"{title}: the paper's configuration, mutual information", paper, PUBLISHED if with_baselines else None
+    )
+    results_table(f"{title}: diversity", diversity)
 
 
 def vary(experiment: Experiment) -> None:
@@ -173,7 +172,7 @@ def vary(experiment: Experiment) -> None:
         "refined for 2 epochs at 1e-3": (experiment.refined(0, 1e-3, 2), {}),
     }
     rows = {name: [experiment.measure(experiment.as_in_paper(m, **o))["laplace"]] for name, (m, o) in settings.items()}
-    _table("MNIST, first seed: variations of the paper's configuration", rows)
+    results_table("MNIST, first seed: variations of the paper's configuration", rows)
 
 
 def draw_shifts(experiment: Experiment, path: Path) -> None:
@@ -222,7 +221,7 @@ def _faster(models: Sequence[nn.Module]) -> list[nn.Module]:
     return [model.to(memory_format=torch.channels_last) for model in models]  # type: ignore[call-overload]
 
 
-def _table(title: str, results: Results, published: dict[str, float] | None = None) -> None:
+def results_table(title: str, results: Results, published: dict[str, float] | None = None) -> None:
     columns = list(next(iter(results.values()))[0])
     digits = {column: 2 if column.startswith(("AUROC", "NLL")) else 3 if "ECE" in column else 4 for column in columns}
     rows = [

@@ -66,8 +66,8 @@ def abstention(pe: ProbabilisticEnsemble, data: Any, *, max_error: float, confid
     targets = (float(f"{target:.2g}") for target in np.geomspace(max_error, 0.99, 100))
     best = next((t for t in targets if t > max_error and certified_threshold(scores, wrong, t, confidence) <= 1), 1.0)
     checks.warn(
-        f"{len(scores):,} rows cannot certify max_error={max_error:g} at confidence={confidence:g}, so the rule answers "
-        f"nothing. The lowest that they can certify is about max_error={best:g}. More rows may lower that."
+        f"{len(scores):,} rows cannot certify max_error={max_error:g} at confidence={confidence:g}, so the rule "
+        f"answers nothing. The lowest that they can certify is about max_error={best:g}. More rows may lower that."
     )
     return Rule(threshold, 0.0, float(max_error), float(confidence), best)
 

@@ -12,7 +12,8 @@ from .report import Report
 from .tables import as_html, element, tables
 
 _STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 64rem; margin: auto; padding: 1rem }
+body { font: 16px/1.5 system-ui, sans-serif; color: #111; background: #fff;
+       max-width: 64rem; margin: auto; padding: 1rem }
 ul { padding-left: 1.2rem } li { margin: .4rem 0 } li, figcaption { overflow-wrap: anywhere }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(19rem, 100%), 1fr)); gap: 1rem }
 figure { margin: 0 } img { width: 100% } figcaption { font-size: .85rem; color: #555 }

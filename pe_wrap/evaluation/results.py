@@ -18,7 +18,7 @@ _SHARES = ("accuracy", "ece", "coverage")
 def results_of(task: Task, test: Records, ood: dict[Any, Records], shifted: dict[Any, Records]) -> Results:
     """Return what `Report.to_dict` describes, except for the summary."""
     right = [record["loss"] == 0 for method, record in test.items() if _is_member(method)]
-    results = {
+    results: Results = {
         "task": task.name,
         "test": _quality(task, test),
         "shifted": {name: _quality(task, records) for name, records in shifted.items()},
