@@ -2,6 +2,7 @@
 
 import json
 import math
+from html.parser import HTMLParser
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -15,7 +16,7 @@ from pe_wrap.evaluation import metrics
 from pe_wrap.tasks.discrete import risk_coverage
 
 from .oracle import assert_close
-from .problems import TASKS, mlp, problem
+from .problems import TASKS, exact_model, mlp, problem
 
 plt.switch_backend("agg")
 
@@ -183,3 +184,100 @@ def test_plots_draw_the_ensembles_predictions():
     assert_close(mean, pe(grid[:, None])[:, 0])
     with pytest.raises(ValueError, match=r"shape \(rows, 1\)"):
         plot.regression_band(pe, x)
+
+
+def test_the_temperature_scaled_row_is_the_best_temperature_on_the_held_out_rows():
+    case = problem()
+    for model in case.models:
+        model[2].weight.data *= 3
+
+    def scaled(temperature, x, y):
+        return by_hand(torch.stack([(model(x) / temperature).softmax(1) for model in case.models]).mean(0), y)["nll"]
+
+    best = optimize.minimize_scalar(scaled, bounds=(1, 20), args=case.val, options={"xatol": 1e-2}).x
+    found = evaluate(case.wrap(calibrated=True, mixture_weights=[8, 1, 1]), case.test).to_dict()["test"]
+    assert found["temperature-scaled"]["nll"] == pytest.approx(scaled(best, *case.test), rel=1e-3)
+
+
+def test_the_intervals_are_those_of_scipys_bootstrap():
+    case, pe, report = reported()
+    (x, y), found = case.test, report.to_dict()["intervals"]
+    out, options = pe.predict(x), {"n_resamples": 500, "method": "percentile", "random_state": 0}
+    losses = -out.probs[range(len(y)), y].log().numpy()
+    expected = stats.bootstrap([losses], np.mean, **options).confidence_interval
+    assert found["test"]["pe_wrap"]["nll"] == pytest.approx(list(expected), abs=0.006)
+
+    def auroc(inside, outside):
+        return stats.mannwhitneyu(outside, inside).statistic / len(inside) / len(outside)
+
+    scores = [out.novelty_score.numpy(), pe.predict(3 * x[:300]).novelty_score.numpy()]
+    expected = stats.bootstrap(scores, auroc, **options).confidence_interval
+    assert found["ood"]["far"]["pe_wrap"] == pytest.approx(list(expected), abs=0.004)
+    assert json.loads(json.dumps(found["test"])) == found["test"]
+
+
+def test_repeated_tokens_do_not_narrow_an_interval():
+    case = problem()
+    pe, (x, y) = case.wrap(), (column[:200] for column in case.test)
+    once, often = (
+        evaluate(pe, data).to_dict() for data in ((x, y), (x[:, None].repeat(1, 9, 1), y[:, None].repeat(1, 9)))
+    )
+    assert often["intervals"]["test"]["pe_wrap"]["nll"] == pytest.approx(
+        once["intervals"]["test"]["pe_wrap"]["nll"], rel=1e-3
+    )
+
+
+def test_flags_precision_and_recall():
+    case = problem()
+    pe, (x, y) = case.wrap(calibrated=True), case.test
+    kept = (y != 2) | (torch.arange(2000) % 8 == 0)
+    report, out = evaluate(pe, (x[kept], y[kept]), ood={"far": 3 * x}), pe.predict(x[kept])
+    found, (precision, recall, _, _) = report.to_dict(), sk.precision_recall_fscore_support(y[kept], out.labels)
+    assert found["classes"]["pe_wrap"]["2"] == pytest.approx(
+        {"rows": (y[kept] == 2).sum().item(), "precision": precision[2], "recall": recall[2]}
+    )
+    assert found["flags"]["test"]["0.99"] == pytest.approx((out.novelty > 0.99).float().mean().item())
+    assert found["flags"]["ood"]["far"]["0.95"] == pytest.approx(
+        (pe.predict(3 * x).novelty > 0.95).float().mean().item()
+    )
+    assert "rare classes" in str(report)
+    assert "rare classes" not in str(evaluate(pe, case.test))
+
+
+def test_the_sentences_say_when_wrapping_helped_and_when_it_did_not():
+    model, draw = exact_model()
+    train, val, test = draw(2000), draw(2000), draw(2000)
+    report = evaluate(ProbabilisticEnsemble.from_models(model, train, val), test, ood={"same": draw(500)})
+    assert "pe_wrap does not clearly help" in report.to_dict()["summary"][0]
+    assert '"same", pe_wrap does not clearly help' in report.to_dict()["summary"][-1]
+    assert "single members" not in str(report)
+    assert "single members" in report.to_dict()["test"]
+    model.bias[0] = 2
+    pe = ProbabilisticEnsemble.from_models(model, train, val)
+    assert "pe_wrap clearly helps" in evaluate(pe, test).to_dict()["summary"][0]
+    assert "pe_wrap is clearly worse" in evaluate(pe, (test[0], model(test[0]).argmax(1))).to_dict()["summary"][0]
+
+
+def test_the_plain_ensemble_gets_its_own_factor_on_a_predicted_variance():
+    model, x = mlp(2).requires_grad_(False), torch.randn(3000, 4)
+    mean, deviation = model(x)[:, 0], 3 * model(x)[:, 1].exp()
+    y = mean + deviation * torch.randn(3000)
+    train, val, test = zip(x.split(1000), y.split(1000))
+    found = evaluate(ProbabilisticEnsemble.from_models(model, train, val, variance="log_std"), test).to_dict()
+    expected = -stats.norm.logpdf(y, mean, deviation)[2000:].mean()
+    assert found["test"]["plain ensemble"]["nll"] == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_saved_page_stands_alone_and_keeps_names_as_text(task, tmp_path):
+    case, name = problem(task), '"><script>alert(1)</script> $\\frac{$ 東'
+    report = evaluate(case.wrap(calibrated=True), case.test, ood={name: case.val}, shifted={name: case.val})
+    report.save(tmp_path / "report.html")
+    parser, tags, texts = HTMLParser(), [], []
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert not {"script", "link"} & {tag for tag, _ in tags}
+    assert [dict(own)["src"][:15] for tag, own in tags if tag == "img"] == ["data:image/png;"] * 5
+    assert f"ood: {name}" in texts
+    assert set(report.to_dict()["summary"]) <= set(texts)
+    assert not plt.get_fignums()

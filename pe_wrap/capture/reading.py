@@ -31,7 +31,8 @@ def read(source: Source, output: Any, tape: Tape, head: Head, routes: Sequence[s
             raise source.changed()
     result, noise = main_output(source, output, tape, head)
     shape = shape_of(result, head)
-    if len(shape) != head.ndim or (head.axis is not None and shape[head.axis] != head.outputs):
+    usual = len(shape) == head.ndim and (head.axis is None or shape[head.axis] == head.outputs)
+    if not usual and not (head.plain and tape.is_output(head.parts[0].layer, result)):
         raise Unexplained(f"the output's shape {tuple(result.shape)} is not of the kind of the first batch's")
     found = _unchanged(tape, head, result, shape, traced=routes is not None)
     if found is None:

@@ -1,9 +1,10 @@
-"""Picks a batch of rows to label: each is in doubt, and is not explained by those picked before it."""
+"""Picks a batch of rows to label: each is in doubt, like many others, and unlike those picked before it."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..base import checks
@@ -18,8 +19,6 @@ MAX_PICKS = 10_000
 _CANDIDATES = 20_000
 """The rows most in doubt that are kept, or four times the picks if that is more."""
 _WIDTH = 512
-_NOISE = 0.3
-"""How unsure a label leaves its own row, as a share of the median variance."""
 
 
 def select(pe: ProbabilisticEnsemble, pool: Any, n: int) -> Tensor:
@@ -73,7 +72,7 @@ def _directions(mixture: Mixture, seed: int) -> list[Tensor]:
 def _described(mixture: Mixture, seen: Seen, directions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Return each example's mean doubt, and its features along `directions`, averaged by their positions' doubts."""
     like, (examples, positions) = directions[0], seen.counted.shape
-    doubts = mixture.task.doubt(mixture.summary(seen.features)).cpu().float()
+    doubts = mixture.doubt(seen.features).cpu().float()
     doubts = doubts.clamp(min=1e-30).where(seen.counted.flatten(), 0).view(examples, positions)
     shares, points = (
         (doubts / doubts.sum(1, keepdim=True)).flatten(),
@@ -93,20 +92,21 @@ def _most_in_doubt(kept: RowBuffers, room: int) -> dict[str, Tensor]:
 
 
 def _greedy(doubts: Tensor, points: Tensor, n: int) -> Tensor:
-    """Pick by doubt times the share of a row's variance that is left, and update that as its label would."""
-    points = points / points.norm(dim=1).median().clamp(min=1e-30)
-    first = points.square().sum(1).double().clamp(min=1e-30)
-    left, covariance, doubts, picked = (
-        first.clone(),
-        torch.eye(points.shape[1], dtype=torch.float64),
-        doubts.double(),
-        [],
-    )
+    """Pick by a row's doubt times the variance that its label would take from all rows, each weighed by its doubt.
+
+    That is A-optimal design, as in BAIT (Ash et al., 2021). A pick is a rank-one update of the covariance, which leaves
+    little to gain from similar rows. All points have length 1, or else outliers would win.
+    """
+    points, doubts, picked = F.normalize(points), doubts / doubts.max(), []
+    wanted, covariance = (points * doubts[:, None]).T @ points, torch.eye(points.shape[1])
+    variances, gains = points.square().sum(1), (points @ wanted * points).sum(1)
     for _ in range(n):
-        picked.append(row := int((doubts * (left / first).clamp(min=1e-9)).argmax()))
-        step = covariance @ points[row].double()
-        step /= (_NOISE + step @ points[row].double()).sqrt()
+        picked.append(row := int((doubts * gains.clamp(min=1e-6) / (1 + variances.clamp(min=0))).argmax()))
+        step = covariance @ points[row]
+        step /= (1 + step @ points[row]).sqrt()
+        along, across = torch.stack([step, covariance @ (wanted @ step)]) @ points.T
+        gains -= along * (2 * across - along * (step @ wanted @ step))
+        variances -= along.square()
         covariance.addr_(step, step, alpha=-1)
-        left -= (points @ step.float()).square()
         doubts[row] = -1
     return torch.tensor(picked)

@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -52,6 +53,8 @@ def _figure(caption: str, draw: Callable[..., Any]) -> str:
 
     figure, file = Figure(figsize=(4.6, 3.5), layout="constrained"), io.BytesIO()
     draw(ax=figure.subplots())
-    figure.savefig(file, format="png", dpi=150, metadata={"Software": None})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The caption has the name in full.
+        figure.savefig(file, format="png", dpi=150, metadata={"Software": None})
     source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return f'<figure><img src="{source}" alt="{html.escape(caption)}">{element("figcaption", caption)}</figure>'

@@ -126,6 +126,10 @@ class Mixture:
         """Return the fields other than novelty's, with one row a position."""
         return self._joined(lambda m: self.task.summarise(self.draws(m), self.weights), features)
 
+    def doubt(self, features: Sequence[HeadFeatures]) -> Tensor:
+        """Return each position's `Task.doubt`."""
+        return self._joined(lambda m: {"": self.task.doubt(self.draws(m), self.weights)}, features)[""]
+
     def output(self, features: Sequence[HeadFeatures], whole: bool = False) -> Tensor:
         """Return a batch's rows of `forward`."""
         return self._joined(lambda m: {"": self.task.output(self.draws(m), self.weights)}, features, False, whole)[""]

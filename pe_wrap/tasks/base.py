@@ -76,9 +76,9 @@ class Task(ABC):
     def log_epistemic(self, fields: dict[str, Tensor]) -> Tensor:
         """Return (B,): a novelty signal, from the result of `summarise`."""
 
-    def doubt(self, fields: dict[str, Tensor]) -> Tensor:
-        """Return (B,): how much a row's label is worth by itself, from the result of `summarise`."""
-        return self.log_epistemic(fields).exp()
+    def doubt(self, draws: Draws, weights: Tensor) -> Tensor:
+        """Return (B,): how much a row's label is worth by itself."""
+        return self.log_epistemic(self.summarise(draws, weights)).exp()
 
     @abstractmethod
     def training_loss(self, outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: int | None) -> Tensor:

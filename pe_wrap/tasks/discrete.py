@@ -31,8 +31,12 @@ class Discrete(Task):
         signal = torch.maximum(fields["epistemic"], 1e-3 * fields["total"])
         return ((signal if signal.ndim == 1 else signal.sum(-1)) + 1e-6).log()
 
-    def doubt(self, fields: dict[str, Tensor]) -> Tensor:
-        """One less the margin between the two likeliest answers, averaged over labels."""
+    def doubt(self, draws: Draws, weights: Tensor) -> Tensor:
+        """One less the margin between the two likeliest answers, averaged over labels.
+
+        The posteriors are left out: those from a few labels are so wide that only outliers would be picked.
+        """
+        fields = self.summarise(draws.plain(), weights)
         probs = fields["probs"]
         pairs = torch.stack([probs, 1 - probs], dim=-1) if fields["labels"].ndim > 1 else probs[:, None]
         first, second = pairs.topk(2).values.unbind(-1)

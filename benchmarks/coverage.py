@@ -1,0 +1,144 @@
+"""Wraps the smallest model of each timm family, small Hugging Face classifiers and real U-Nets, with random weights."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import timm
+import torch
+import transformers
+from torch import nn
+
+from pe_wrap import ProbabilisticEnsemble
+
+from .datasets import Store
+from .reporting import table
+
+_MOST_PARAMETERS = 100e6
+_TEXT = (
+    *("albert", "bart", "bert", "bloom", "convbert", "deberta", "deberta-v2", "distilbert", "electra", "ernie"),
+    *("falcon", "fnet", "gemma", "gpt2", "gpt_neox", "llama", "mistral", "mobilebert", "modernbert", "mpnet"),
+    *("opt", "phi", "qwen2", "roberta", "roformer", "t5", "xlm-roberta", "xlnet"),
+)
+_SMALL = {
+    **dict.fromkeys(("hidden_size", "embedding_size", "pooler_hidden_size", "word_embed_proj_dim"), 32),
+    **dict.fromkeys(("intermediate_size", "d_ff", "d_inner", "ffn_dim", "hidden_dim"), 32),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "decoder_attention_heads"), 2),
+    **dict.fromkeys(("head_dim", "d_head"), 16),
+    **dict.fromkeys(("num_hidden_layers", "decoder_layers", "num_decoder_layers"), 2),
+    "vocab_size": 50,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+Built = tuple[nn.Module, dict[str, Any], dict[str, Any]]
+"""A model, its keywords for one batch, and options for `from_models`."""
+
+
+def run(store: Store) -> None:
+    """Print the counts, and whatever did not work."""
+    rows, others = [], []
+    for group, builders in (("timm", _timm()), ("Hugging Face", _hugging_face()), ("others, if installed", _others())):
+        counts = Counter[str]()
+        for name, build in builders:
+            torch.manual_seed(0)
+            with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                outcome, cause = _outcome(*build())
+            counts[outcome] += 1
+            others += [[name, outcome, " ".join(cause.split())[:200]]] * (outcome != "right")
+        rows.append([group, counts.total(), *(counts[kind] for kind in ("right", "refused", "wrong", "crashed"))])
+    table("Models that are wrapped without an adapter", ["", "models", "right", "refused", "wrong", "crashed"], rows)
+    table("The exceptions", ["", "", ""], others)
+
+
+def _outcome(model: nn.Module, inputs: dict[str, Any], options: dict[str, Any]) -> tuple[str, str]:
+    """It is right if a tight prior gives the model's own probabilities on new rows, and its features are not zero."""
+    first, second = ({key: value[rows] for key, value in inputs.items()} for rows in (slice(2), slice(2, 4)))
+    output = model.eval()(**second) if len(second) > 1 else model.eval()(*second.values())
+    logits = getattr(output, "logits", output)
+    try:
+        pe = ProbabilisticEnsemble.from_models(
+            model, [first], task="classification", structure="diag", prior_precision=1e30, progress=False, **options
+        )
+        features = pe.features(second)
+    except ValueError as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "crashed", repr(error)
+    expected = logits.softmax(-1).mean(1) if options else logits.softmax(-1 if logits.ndim == 3 else 1)
+    close = torch.allclose(pe.predict(features).probs, expected, atol=1e-4)
+    return ("right", "") if close and features[0].any() else ("wrong", "other probabilities than the model's")
+
+
+def _timm() -> Iterator[tuple[str, Callable[[], Built]]]:
+    def size(name: str) -> int:
+        with torch.device("meta"), suppress(Exception):
+            return sum(parameter.numel() for parameter in timm.create_model(name, num_classes=5).parameters())
+        return 2**62
+
+    def build(name: str) -> Built:
+        model = timm.create_model(name, num_classes=5)
+        for parameter in model.parameters():
+            parameter += 0.01 * torch.randn_like(parameter) * (not parameter.any())
+        return model, {"x": torch.randn(4, *model.pretrained_cfg["input_size"])}, {}
+
+    for family in timm.models.list_modules():
+        names = timm.list_models(module=family)
+        small = [name for name in names if any(word in name for word in _SMALL_NAMES)]
+        sizes = {name: size(name) for name in (small or names)[:6]}
+        if sizes and sizes[name := min(sizes, key=sizes.__getitem__)] <= _MOST_PARAMETERS:
+            yield name, partial(build, name)
+
+
+_SMALL_NAMES = ("atto", "femto", "pico", "nano", "tiny", "xs", "_b0", "small", "18", "test_")
+
+
+def _hugging_face() -> Iterator[tuple[str, Callable[[], Built]]]:
+    def build(kind: str, auto: Any) -> Built:
+        config = transformers.AutoConfig.for_model(kind, num_labels=3)
+        for key, value in _SMALL.items():
+            if hasattr(config, key) and kind != "mobilebert":
+                with suppress(AttributeError):
+                    setattr(config, key, value)
+        config.decoder_start_token_id = 0
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:2]
+        ids = torch.randint(3, 50, (4, 8))
+        ids[:, -1] = 2
+        return auto.from_config(config), {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, {}
+
+    for kind in _TEXT:
+        yield kind, partial(build, kind, transformers.AutoModelForSequenceClassification)
+    for kind in ("bert", "deberta-v2", "distilbert", "gpt2", "llama", "roberta"):
+        yield f"{kind}, tokens", partial(build, kind, transformers.AutoModelForTokenClassification)
+
+
+def _others() -> Iterator[tuple[str, Callable[[], Built]]]:
+    images = {"x": torch.randn(4, 3, 32, 32)}
+    with suppress(ImportError):
+        import segmentation_models_pytorch as smp
+
+        for make in (smp.Unet, smp.UnetPlusPlus, smp.FPN, smp.DeepLabV3Plus):
+            yield (
+                f"smp.{make.__name__}",
+                partial(lambda m: (m("resnet18", encoder_weights=None, classes=3), images, {}), make),
+            )
+    with suppress(ImportError):
+        from monai.networks.nets import UNet
+
+        for units in (0, 2):
+            yield (
+                f"MONAI's UNet, {units} residual units",
+                partial(lambda n: (UNet(2, 3, 3, (8, 16), (2,), num_res_units=n), images, {}), units),
+            )
+    with suppress(ImportError):
+        from tabm import TabM
+
+        for kind in ("tabm", "tabm-mini", "tabm-packed"):
+            model = TabM.make(n_num_features=6, d_out=3, k=8, d_block=32, arch_type=kind)
+            yield kind, partial(lambda m: (m, {"x_num": torch.randn(4, 6)}, {"member_axis": 1}), model)
