@@ -230,6 +230,7 @@ def two_towers(s, x):
         ),
         (lambda: Net(two_towers, a=nn.Linear(4, 1), b=nn.Linear(4, 1)), (X, Y % 2), "classes or, given member_axis="),
         (lambda: Net(lambda s, x: s.a(x).view(-1, 2, 3), a=mlp(6)), (X, Y), r"over the axes \(2, 3\).*member_axis="),
+        (lambda: Net(lambda s, x: torch.vmap(s.a)(x), a=mlp()), (X, Y), "run under vmap"),
         (lambda: nn.Conv2d(1, 3, 2, 2), (torch.rand(4, 1, 8, 8), torch.ones(4, 8, 8)), "resizes its logits"),
         (
             lambda: Net(lambda s, x: s.a(x.flatten(0, 1)).view(-1, 3), a=mlp(1)),

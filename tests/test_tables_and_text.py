@@ -136,6 +136,7 @@ def test_strings_and_tokenised_examples_go_straight_in(text, tmp_path):
         (tokenizer, (pd.Series(texts, range(50, 0, -1)), Y.tolist()), pd.Series(texts)),
         (tokenizer, list(zip(texts, Y.tolist())), [encoded]),
         (tokenizer, tokenised, tokenised),
+        (tokenizer, [{"text": t, "label": y} for t, y in zip(texts, Y.tolist())], texts),
     ):
         pe = wrap(model, data, collate_fn=collate, batch_size=16)
         assert_close(pe.predict(inputs).epistemic, expected, 1e-3)

@@ -37,3 +37,8 @@ def before_cast(tensor: Tensor, known: Iterable[Tensor]) -> Tensor:
         other for other in known if other.layout == torch.strided and other.untyped_storage() is own.untyped_storage()
     )
     return next((other for other in aliases if other.shape == own.shape and other.stride() == own.stride()), tensor)
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    """Tell whether it is one that `torch.vmap` hands to a function, whose values cannot be read."""
+    return torch._C._functorch.is_batchedtensor(tensor)

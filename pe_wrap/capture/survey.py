@@ -10,10 +10,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.nested import tensors
 from .linear import KINDS, ORDINARY, PRODUCT, Layer, layer_call, marks_of, operands
-from .operations import CASTS, Function, before_cast, name_of, overwritten
+from .operations import CASTS, Function, before_cast, is_vmapped, name_of, overwritten
 
 _REARRANGING = frozenset({"transpose", "permute", "movedim", "view", "reshape", "contiguous", "squeeze", "t", "get"})
 _QUANTISED = "its last linear layer is quantised, and a posterior needs real weights, so leave that layer in floats"
+_VMAPPED = "its layers run under vmap, where they cannot be watched, so pass the members as a list of models"
 
 
 class Survey(TorchFunctionMode):
@@ -35,6 +36,7 @@ class Survey(TorchFunctionMode):
         self._unbiased: dict[int, tuple[int, int]] = {}
         """For a product's result, perhaps rearranged: that product, and the size that its bias would have."""
         self._counts: Counter[Any] = Counter()
+        self._vmapped = False
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -85,7 +87,8 @@ class Survey(TorchFunctionMode):
     def obstacle(self, tensor: Tensor) -> str | None:
         """Say what is wrong with the last call that resembles a layer, if it is not one."""
         nodes = self._last(tensor, self._layers.__contains__)
-        return self._obstacles.get(next((n for n in nodes if n in self._layers or n in self._obstacles), -1))
+        last = next((node for node in nodes if node in self._layers or node in self._obstacles), None)
+        return (_VMAPPED if self._vmapped else None) if last is None else self._obstacles.get(last)
 
     def upstream(self, layers: Iterable[Layer]) -> set[str]:
         """Name the model's tensors that these layers' inputs come from."""
@@ -104,7 +107,8 @@ class Survey(TorchFunctionMode):
         keys = [(kind, side, self._names.get(id(t)) or tuple(t.shape)) for side, t in enumerate(pair)]
         before = [self._counts[key] for key in keys]
         self._counts.update(key for key, label in zip(keys, labels, strict=True) if label is not None)
-        if not pair or (kind == PRODUCT and None not in labels):
+        self._vmapped |= is_vmapped(output)
+        if not pair or is_vmapped(output) or (kind == PRODUCT and None not in labels):
             return
         side = int(kind != PRODUCT or labels[0] is None)
         weight, label, name = pair[side], labels[side], self._names.get(id(pair[side]))

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ..base.nested import map_leaves, plain, tensors
 from .head import Part, named_tensor
 from .linear import KINDS, Layer, LayerCall, layer_call, marks_of, operands
-from .operations import CASTS, Function, before_cast, name_of, overwritten
+from .operations import CASTS, Function, before_cast, is_vmapped, name_of, overwritten
 from .replay import Overwritten, Replay, Step, Tracked
 from .taps import TAPPED, Taps
 
@@ -106,7 +106,7 @@ class Tape(TorchFunctionMode):
         found = None
         for side, operand in enumerate(operands(func, args, kwargs)):
             # While a graph is traced, the shape of whatever follows the batch is symbolic.
-            fixed = self._computed and all(type(size) is int for size in operand.shape)
+            fixed = self._computed and not is_vmapped(operand) and all(type(size) is int for size in operand.shape)
             for name in (id(operand), tuple(operand.shape)) if fixed else (id(operand),):
                 if (key := (KINDS[func], side, name)) in self._keys.values():
                     self.counts[key] += 1

@@ -12,7 +12,7 @@ from ..base.nested import plain, tensors
 from ..base.precision import at_least_float32
 from ..base.stacking import folded
 from .linear import OWN
-from .operations import Function
+from .operations import Function, is_vmapped
 from .padding import Inputs, Padding
 
 TAPPED: dict[Function, int] = dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), 1) | dict.fromkeys(
@@ -74,7 +74,12 @@ class Taps:
         given = tensors((args, kwargs)) if self._waiting else []
         for tap in [tap for tensor in given for tap in self._waiting.pop(id(tensor), ()) if tap not in self.readings]:
             values = plain(result if func is F.embedding else given[func is torch.addmm])
-            if values.ndim < 2 + tap.batch_axis or values.layout != torch.strided or values.is_nested:
+            if (
+                values.ndim < 2 + tap.batch_axis
+                or values.layout != torch.strided
+                or values.is_nested
+                or is_vmapped(values)
+            ):
                 continue
             values, rows = values.movedim(TAPPED[func], -1).movedim(tap.batch_axis, 0), self._rows()
             if values.shape[0] != rows:

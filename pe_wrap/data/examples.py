@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from ..base.checks import brief
 from ..base.nested import is_array, leaves
 from .calls import Collate
 
@@ -80,7 +81,11 @@ def _tokenised(tokenizer: Any, examples: list[Any]) -> Any:
     if not isinstance(examples[0], Mapping):
         return tokenizer(examples, padding=True, truncation=True, return_tensors="pt")
     kept = [{key: value for key, value in one.items() if not is_text(value)} for one in examples]
-    return tokenizer.pad(kept, return_tensors="pt")
+    if "input_ids" in examples[0]:
+        return tokenizer.pad(kept, return_tensors="pt")
+    if len(names := [key for key in examples[0] if key not in kept[0]]) != 1:
+        raise ValueError(f"The examples have the texts {brief(names)}. Pass a collate_fn that says what to tokenise.")
+    return {**default_collate(kept), **_tokenised(tokenizer, [one[names[0]] for one in examples])}
 
 
 def _with_arrays(value: Any) -> Any:
@@ -98,10 +103,14 @@ def _is_numbers(value: Any) -> bool:
     )
 
 
+def _is_column(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, tuple | str | bytes)
+
+
 def _are_rows(inputs: Any, targets: Any, collate: Collate | None) -> bool:
     """Tell whether a pair is a list of examples and a target for each, and not two batches or two inputs."""
-    if not (isinstance(inputs, list) or (collate and is_text(inputs))) or not (
-        is_array(targets) or isinstance(targets, list)
+    if not (_is_column(inputs) or (collate and is_text(inputs))) or not (
+        is_array(targets) or _is_column(targets)
     ):
         return False
     return len(inputs) == len(targets) > 0 and (len(inputs) > 3 or first_ndim(inputs) is None)
