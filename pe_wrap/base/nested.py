@@ -75,11 +75,14 @@ def rebuilt(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, 
 
 def leaves(value: Any) -> Iterator[Any]:
     """Yield everything inside the containers, in order."""
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(item)
-    else:
-        yield value
+    waiting = [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), (list, tuple)):
+            waiting += reversed(item)
+        elif isinstance(item, (Tensor, int)) or not isinstance(item, Mapping):
+            yield item
+        else:
+            waiting += reversed(list(item.values()))
 
 
 def tensors(value: Any) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Finds, on a few rows, a model's main output and the layers that give it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import brief, warn
-from ..base.nested import common_length, leaves, take_rows, tensors_inside
+from ..base.nested import common_length, leaves, map_leaves, take_rows, tensors_inside
 from ..base.randomness import borrowed_randomness
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.conversion import Feeding, convert, needs_cast
@@ -22,7 +22,7 @@ from .proof import MEMBERS_REMEDY, Proof, Several
 from .source import WRAP_REMEDY, Source
 from .survey import Survey
 
-_ROWS = 3
+_ROWS, _PIXELS, _SIDES = 3, 2**17, {4: 128, 5: 32}
 _CANDIDATES = 256
 """The most layers that can make up one head, and the most members of one model."""
 
@@ -33,6 +33,8 @@ class Found(NamedTuple):
     head: Head
     upstream: set[str] | None
     warning: str | None
+    call: Call
+    """The rows that it was proved on."""
 
 
 def find_heads(source: Source, call: Call, names: Sequence[str | None], axis: int | None, where: str) -> list[Found]:
@@ -40,14 +42,28 @@ def find_heads(source: Source, call: Call, names: Sequence[str | None], axis: in
     source.feeder.forget()
     with borrowed_randomness():
         found = None
-        if (common_length(call) or 0) > _ROWS:
-            # Not every batch can be cut (a graph, a fixed batch size), so the whole one has the last word.
+        # Not every batch can be cut (a graph, a fixed size), so the whole one has the last word.
+        for smaller in _cuts(call):
             with suppress(ValueError):
-                found = _Probe(source, take_rows(call, slice(_ROWS)), where).members(names, axis)
+                found = found or _Probe(source, smaller, where).members(names, axis)
         found = found or _Probe(source, call, where).members(names, axis)
     if found[0].warning:
         warn(found[0].warning)
     return found
+
+
+def _cuts(call: Call) -> Iterator[Call]:
+    """Yield a few rows, first with large images and volumes cropped."""
+
+    def crop(leaf: Any) -> Any:
+        large = isinstance(leaf, Tensor) and leaf.ndim in (4, 5) and leaf.shape[2:].numel() > _PIXELS
+        return leaf[(..., *[slice(_SIDES[leaf.ndim])] * (leaf.ndim - 2))].contiguous() if large else leaf
+
+    few = take_rows(call, slice(_ROWS)) if (common_length(call) or 0) > _ROWS else call
+    if any(crop(leaf) is not leaf for leaf in leaves(few)):
+        yield map_leaves(crop, few)
+    if few is not call:
+        yield few
 
 
 class _Probe:
@@ -79,7 +95,7 @@ class _Probe:
             if self.source.backbone is not None and any(layer.weight.startswith("backbone.") for layer in layers):
                 raise ValueError(f"{self.label} has no head of its own: {head.name!r} is part of the backbone.")
             warning = self._hidden_members(head) if name is None and axis is None else None
-            found.append(Found(head, self.survey.upstream(layers) if self.slot else None, warning))
+            found.append(Found(head, self.survey.upstream(layers) if self.slot else None, warning, self.call))
         return found
 
     def _find(self, name: str | None) -> Head:

@@ -17,13 +17,14 @@ from torch import Tensor
 from ..base.features import HeadFeatures
 from ..base.nested import plain
 from ..base.precision import at_least_float32, widest
-from ..base.rows import ALL, Layout, as_rows
+from ..base.rows import ALL, Layout, as_rows, sampled
 from .head import Head, Part
 from .outputs import Unexplained
 from .tape import Tape
 
 _DENSE_ENTRIES = 2**23
 """Above this size, φ is kept as a sparse P and the layer's input, and is formed a chunk at a time."""
+_CHECKED_ROWS = 2**16
 
 SAME, SELECTED, MIXED = "same", "selected", "mixed"
 """The routes: an output's position reads the same position of the layer, one other, or several."""
@@ -84,7 +85,7 @@ class Tail:
         if route is None and self._result.numel() > 0:
             if not self._is_linear(head, 1.0) or not self._gives_result(head):
                 raise self._not_linear()
-            if self._at_zero.isinf().any() and self._values.isfinite().all():
+            if self._at_zero.sum().isinf() and self._values.isfinite().all():
                 raise Unexplained("a mask of infinities is added to its output")
             if head.plain:
                 raise Unexplained(
@@ -186,8 +187,11 @@ class Tail:
         gain, count = 2.0**20, len(part.columns or range(head.outputs))  # A large offset would swallow digits.
         for some in columns.to(self._replay.dtype).split(count, dim=1):
             values = self._replayed(F.pad(some, (0, count - some.shape[1])) * gain, part.units)
-            response = self._own(head, as_rows(values, head.axis) - self._offset(head)) / gain
-            pushed.append((response / self._scale(head, response))[:, : some.shape[1]].to(columns.dtype))
+            own = list(part.columns[: some.shape[1]]) if part.columns else slice(some.shape[1])
+            response = (as_rows(values, head.axis)[:, own] - self._offset(head)[:, own]) / gain
+            pushed.append(
+                (response / response.new_tensor([head.scale])[:, own] if head.scale else response).to(columns.dtype)
+            )
         return torch.cat(pushed, dim=1)
 
     def _pushed_features(self, head: Head, source: Tensor) -> Tensor:
@@ -203,13 +207,14 @@ class Tail:
         by_row = self._random(self._inputs, 1, seed=1) - 1.5
         by_unit = (self._random(1, output.shape[1], seed=2) - 1.5) * 8 * size * (1 + output.abs().median())
         by_output = by_unit if units == self._units or units is None else by_unit[:, list(units)]
-        expected = self._push(head, by_row) * by_output * self._scale(head, by_output)
-        before, after = (self._own(head, self._run(head, v)) for v in (output, output + by_row * by_unit))
-        rounding = before.abs() + self._own(head, self._offset(head)).abs() * (1 + by_output.abs())
+        rows = sampled(len(self._offset(head)), _CHECKED_ROWS)
+        expected = self._push(head, by_row)[rows] * by_output * self._scale(head, by_output)
+        before, after = (self._own(head, self._run(head, v)[rows]) for v in (output, output + by_row * by_unit))
+        rounding = before.abs() + self._own(head, self._offset(head)[rows]).abs() * (1 + by_output.abs())
         return self._agree(after - before, expected, rounding)
 
     def _route(self, head: Head) -> str:
-        values, offset = self._random(self._inputs, 1, seed=3), self._own(head, self._offset(head)).abs()[:, :1]
+        values, offset = self._random(self._inputs, 1, seed=3), self._own(head, self._offset(head))[:, :1].abs()
         pushed, gain = self._push(head, values), self.gain(head)
         if len(pushed) == self._inputs and self._agree(pushed, gain * values, offset):
             return SAME
@@ -225,7 +230,7 @@ class Tail:
 
     def _agree(self, found: Tensor, expected: Tensor, magnitude: Tensor) -> bool:
         """Compare up to the rounding of terms of size `magnitude`. Rows that a NaN input spoilt are left out."""
-        if not self._result.isfinite().all():
+        if not self._result.sum(dtype=torch.float32).isfinite():
             rows = magnitude.isfinite().all(1)
             found, expected, magnitude = found[rows], expected[rows], magnitude[rows]
         if not len(found):
@@ -235,14 +240,15 @@ class Tail:
 
     def _gives_result(self, head: Head) -> bool:
         """Check that the replayed steps, followed by the link, give what the model returned."""
-        logits = self._run(head, self._values)
-        result = as_rows(self._result, head.axis).to(logits.dtype)
+        some = sampled(len(self._offset(head)), _CHECKED_ROWS)
+        logits = self._run(head, self._values)[some]
+        result = as_rows(self._result, head.axis)[some].to(logits.dtype)
         rows = logits.isfinite().all(1)
         if not rows.any():
             return True
         logits, result = logits[rows], result[rows]
         coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (self._output, self._result))
-        size = logits.abs().max() + self._offset(head)[rows].abs().max()
+        size = logits.abs().max() + self._offset(head)[some][rows].abs().max()
         if head.link is not None:
             link, logs = _LINKS[head.link]
             logits, result, size = link(logits), result.exp() if logs else result, 1 + size / 4
@@ -268,7 +274,7 @@ class Tail:
             index = (self._push(head, indicators * numbers[:, None]) / weights).nan_to_num(0, 0, 0)
             index = index.round().long().clamp(0, self._inputs - 1)
             found = (weights * probe[index, 0]).sum(1, keepdim=True)
-            if self._agree(found, expected, self._own(head, self._offset(head)).abs()[:, :1]):
+            if self._agree(found, expected, self._own(head, self._offset(head))[:, :1].abs()):
                 return index, weights
         return None
 

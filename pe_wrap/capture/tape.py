@@ -49,7 +49,7 @@ class Tape(TorchFunctionMode):
         self._keys = {
             layer: (layer.kind, layer.side, layer.shape or id(named_tensor(model, layer.weight))) for layer in layers
         }
-        self._computed = any(layer.shape for layer in self._keys)
+        self._wanted, self._computed = set(self._keys.values()), any(layer.shape for layer in self._keys)
         self.counts: Counter[Any] = Counter()
         self.roots: dict[Layer, Root] = {}
         self._slots: dict[int, int] = {}
@@ -108,7 +108,7 @@ class Tape(TorchFunctionMode):
             # While a graph is traced, the shape of whatever follows the batch is symbolic.
             fixed = self._computed and not is_vmapped(operand) and all(type(size) is int for size in operand.shape)
             for name in (id(operand), tuple(operand.shape)) if fixed else (id(operand),):
-                if (key := (KINDS[func], side, name)) in self._keys.values():
+                if (key := (KINDS[func], side, name)) in self._wanted:
                     self.counts[key] += 1
                     found = found or next((one for one in self._keys if self._is(one, key, operand)), None)
         return found

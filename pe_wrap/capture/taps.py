@@ -11,7 +11,7 @@ from ..base.features import Tapped
 from ..base.nested import plain, tensors
 from ..base.precision import at_least_float32
 from ..base.stacking import folded
-from .linear import OWN
+from .linear import KINDS, OWN
 from .operations import Function, is_vmapped
 from .padding import Inputs, Padding
 
@@ -71,7 +71,13 @@ class Taps:
 
     def see(self, func: Function, args: Any, kwargs: Any, result: Any) -> None:
         """Look at a call of one of `TAPPED`."""
-        given = tensors((args, kwargs)) if self._waiting else []
+        given = (
+            []
+            if not self._waiting
+            else args[:2]
+            if func in KINDS and len(args) > 1 and func is not torch.addmm
+            else tensors((args, kwargs))
+        )
         for tap in [tap for tensor in given for tap in self._waiting.pop(id(tensor), ()) if tap not in self.readings]:
             values = plain(result if func is F.embedding else given[func is torch.addmm])
             if (

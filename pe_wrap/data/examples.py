@@ -109,8 +109,6 @@ def _is_column(value: Any) -> bool:
 
 def _are_rows(inputs: Any, targets: Any, collate: Collate | None) -> bool:
     """Tell whether a pair is a list of examples and a target for each, and not two batches or two inputs."""
-    if not (_is_column(inputs) or (collate and is_text(inputs))) or not (
-        is_array(targets) or _is_column(targets)
-    ):
+    if not (_is_column(inputs) or (collate and is_text(inputs))) or not (is_array(targets) or _is_column(targets)):
         return False
     return len(inputs) == len(targets) > 0 and (len(inputs) > 3 or first_ndim(inputs) is None)

@@ -1,5 +1,6 @@
 """Widens the posterior as far as held-out rows allow. It works on cached moments and never runs a model."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -64,8 +65,7 @@ class Search:
         return self._tried[max(tried for tried in self._tried if low <= tried <= high and excess(tried) <= 0)][0]
 
     def _with_best_temperature(self, spread: float) -> tuple[Scaling, float]:
-        """Search within a factor of 2 of the plain ensemble's, and return the NLL too."""
-        from scipy.optimize import minimize_scalar
+        """Search within a factor of 2 of the plain ensemble's by Newton's steps, and return the NLL too."""
 
         def scaling(log_temperature: float) -> Scaling:
             return replace(self._plain, spread=spread, temperature=math.exp(log_temperature))
@@ -73,14 +73,21 @@ class Search:
         def prior(log_temperature: float) -> float:
             return float(penalty(torch.tensor(log_temperature, dtype=torch.float64))) / self._rows
 
-        middle = math.log(self._plain.temperature)
-        found = minimize_scalar(
-            lambda t: self.nll(scaling(t)) + prior(t),
-            bounds=(middle - math.log(2), middle + math.log(2)),
-            method="bounded",
-            options={"xatol": 1e-2},
-        )
-        return scaling(found.x), found.fun - prior(found.x)
+        @functools.cache
+        def loss(log_temperature: float) -> float:
+            return self.nll(scaling(log_temperature)) + prior(log_temperature)
+
+        middle, step = math.log(self._plain.temperature), 0.1
+        nearest = min(self._tried, key=lambda tried: abs(tried - math.log(spread)), default=None)
+        point = middle if nearest is None else math.log(self._tried[nearest][0].temperature)
+        for _ in range(4):
+            below, here, above = (loss(point + side * step) for side in (-1, 0, 1))
+            move = step * (below - above) / (2 * max(below + above - 2 * here, 1e-12))
+            before, point = point, min(max(point + move, middle - math.log(2)), middle + math.log(2))
+            if abs(point - before) < 2 * step:
+                break
+        point = min(point, before, key=loss) if abs(point - before) > 0.01 else before
+        return scaling(point), loss(point) - prior(point)
 
     def nll(self, scaling: Scaling) -> float:
         """Return the mean over the rows."""

@@ -32,14 +32,15 @@ def fit_scaling(
 ) -> tuple[Scaling, Scaling]:
     """Fit to the members' (N, B, C) logits and the (B, C) targets. Return the result, then the one without a bias."""
     device = with_float64(mean.device)
-    mean, weights, targets = (tensor.to(device).double() for tensor in (mean, weights, targets))
+    dtype = torch.float64 if mean.numel() < 2**20 else mean.dtype
+    mean, weights, targets = (tensor.to(device).to(dtype) for tensor in (mean, weights, targets))
     zeros, bounds = mean.new_zeros(1, 1, 1, 1), [(-_LIMIT, _LIMIT)]
 
     def draws(log_temperature: Tensor, bias: Tensor) -> Draws:
-        return Draws(mean * (-log_temperature).exp().to(device) + bias.to(device), zeros)
+        return Draws(mean * (-log_temperature).exp().to(mean) + bias.to(mean), zeros)
 
     def nll(log_temperature: Tensor, bias: Tensor) -> Tensor:
-        return task.nll(draws(log_temperature, bias), weights, targets).sum().cpu()
+        return task.nll(draws(log_temperature, bias), weights, targets).sum(1).cpu().double().sum()
 
     def with_temperature(bias: Tensor, start: Tensor) -> tuple[Tensor, float]:
         return _minimise(lambda x: nll(x[0], bias) + penalty(x[0]), start[None], bounds)
@@ -51,7 +52,7 @@ def fit_scaling(
     best, seen = (loss - _BAR, plain, none), ((targets.nanmean(0) > 0) & (targets.nanmean(0) < 1)).cpu()
     log_temperature, bias = plain.clamp(max=0), none
     # Each prior starts from the result of the wider one. The first round finds an offset that hides a far temperature.
-    curvature = (targets.nansum(0) * (1 - targets.nanmean(0))).nan_to_num().cpu()
+    curvature = (targets.nansum(0) * (1 - targets.nanmean(0))).nan_to_num().cpu().double()
     for round_, prior in enumerate((_BIAS_PRIORS[0], *_BIAS_PRIORS) if class_bias and seen.any() else ()):
         steps = F.pad((curvature + prior**-2).rsqrt(), (1, 0), value=len(targets) ** -0.5)
 

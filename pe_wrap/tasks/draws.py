@@ -42,6 +42,8 @@ def mix(values: Tensor, weights: Tensor) -> Tensor:
 
 def log_mix(logs: Tensor, weights: Tensor) -> Tensor:
     """Average the probabilities behind (N, B, J) over the members, in logs."""
+    if len(logs) == 1:
+        return logs[0]
     return torch.logsumexp(logs + weights.to(logs.dtype).log()[:, None, None], 0)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .base import Task
 from .draws import Draws, mix
+from .errors import log_density
 from .noise import Noise, Setting
 
 _SPREADS = [2 ** (k / 2) for k in range(-6, 13)]
@@ -19,20 +20,31 @@ _POWERS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)
 _BAR = 2.0
 """Two nats is the usual bar for one more parameter: a likelihood-ratio test at 5%."""
 _OUTPUTS = 16
-"""The most outputs that have a say in what all outputs share."""
+"""The most outputs that have a say in what all outputs share. Their own levels are found so many at a time."""
 
 
 def fit_noise(
     task: Task, draws: Draws, setting: Setting, weights: Tensor, targets: Tensor
 ) -> tuple[float, Noise, Noise]:
     """Return the spread and the noise of the best mixture NLL, and the best constant noise for the plain ensemble."""
-    rounding = torch.finfo(draws.mean.dtype).eps
-    draws = Draws(*(None if part is None else part.cpu().double() for part in draws[:3]))  # type: ignore[arg-type]
-    setting = Setting(setting.roughness.cpu().double(), setting.places.cpu())
-    rows = _Rows(task, draws, setting, weights.cpu().double(), targets.cpu().double(), rounding)
+    rows = _Rows(task, draws, setting, weights.cpu().double(), targets)
     flat = Noise(torch.ones(targets.shape[1], dtype=torch.float64))
-    shape = replace(flat, positions=rows.position_factors())
-    some, noise = rows.thinned(shape)
+    blocks = [slice(start, start + _OUTPUTS) for start in range(0, targets.shape[1], _OUTPUTS)]
+    factors = [rows.columns(block, flat)[0].position_factors() for block in blocks]
+    known = next((some for some in factors if some is not None), None)
+    positions = (
+        None
+        if known is None
+        else torch.cat(
+            [
+                known.new_ones(len(known), len(flat.level[block])) if some is None else some
+                for some, block in zip(factors, blocks, strict=True)
+            ],
+            dim=1,
+        )
+    )
+    shape = replace(flat, positions=positions)
+    some, noise = rows.columns(slice(None, None, -(-targets.shape[1] // _OUTPUTS)), shape)
 
     def with_tails(spread: float, noise: Noise, lowest: Tensor | None = None) -> Noise:
         return _choose(some.best(spread, replace(noise, tails=tails), lowest) for tails in _TAILS).noise
@@ -40,14 +52,20 @@ def fit_noise(
     noise = with_tails(0.0, noise)
     if setting.roughness.shape[1]:
         noise = _choose(some.best(0.0, replace(noise, power=power)) for power in _POWERS).noise
-    first = some.with_posterior(noise)
+    # The likelihood can hardly tell noise from posterior variance, and would let the second swallow the first. So the
+    # noise is kept above a share of what it is without the posterior.
+    first = some.best(1.0, noise, some.level(0.0, noise) / 4)
     spread = _choose([first, *(some.best(other, noise, 0.75 * first.noise.level) for other in _SPREADS)]).spread
     # Noise that depends on the row looks like heavy tails until it is accounted for.
     shape = replace(shape, power=noise.power, tails=with_tails(spread, noise, first.noise.level / 4).tails)
-    final = rows.with_posterior(shape)
-    final = final if spread == 1 else rows.best(spread, shape, 0.75 * final.noise.level)
-    equal = replace(rows, weights=torch.full_like(rows.weights, 1 / len(weights)))
-    return spread, final.noise, equal.best(0.0, flat).noise
+    levels, plain = [], []
+    for block in blocks:
+        some, own = rows.columns(block, shape)
+        level = some.level(1.0, own, some.level(0.0, own) / 4)
+        levels.append(level if spread == 1 else some.level(spread, own, 0.75 * level))
+        equal = replace(some, weights=torch.full_like(some.weights, 1 / len(weights)))
+        plain.append(equal.level(0.0, Noise(own.level)))
+    return spread, replace(shape, level=torch.cat(levels)), Noise(torch.cat(plain))
 
 
 class _Tried(NamedTuple):
@@ -69,38 +87,53 @@ class _Rows:
     setting: Setting
     weights: Tensor
     targets: Tensor
-    rounding: float
+    rounding: float = 0.0
 
     def best(self, spread: float, shape: Noise, lowest: Tensor | None = None) -> _Tried:
-        """Find each output's level for a noise of this shape."""
-        unit = replace(shape, level=torch.ones_like(shape.level))(self.draws._replace(factor=spread), self.setting)
-        variance = unit.noise
-        assert variance is not None
+        """Return the noise of this shape with the best levels, and its NLL."""
+        noise = replace(shape, level=self.level(spread, shape, lowest))
+        draws = noise(self.draws._replace(factor=spread), self.setting)
+        return _Tried(float(self.task.nll(draws, self.weights, self.targets).sum()), spread, noise)
 
-        def nll(log_level: Tensor) -> Tensor:
-            return self.task.nll(unit._replace(noise=variance * log_level.exp()), self.weights, self.targets).sum(0)
+    def level(self, spread: float, shape: Noise, lowest: Tensor | None = None) -> Tensor:
+        """Find, for all outputs at once, where the likelihood's slope in the level is 0.
 
-        # The members' own errors bound the noise, since the mixture adds variance.
-        errors = (unit.mean - self.targets).square() + (self.rounding * self.targets).square() + 1e-30
-        highest = mix(errors / variance, self.weights).nanmean(0).log() + 2
-        log_level = _minimise(nll, highest - 20 if lowest is None else lowest.log(), highest)
-        return _Tried(float(nll(log_level).sum()), spread, replace(shape, level=log_level.exp()))
-
-    def with_posterior(self, shape: Noise) -> _Tried:
-        """The likelihood can hardly tell noise from posterior variance, and would let the second swallow the first.
-
-        So the noise is kept above a share of what it is without the posterior.
+        That slope compares the weighted squared errors with the variances. Their ratio is the step of EM, which the
+        secant rule speeds up.
         """
-        return self.best(1.0, shape, self.best(0.0, shape).noise.level / 4)
+        unit = replace(shape, level=torch.ones_like(shape.level))(self.draws._replace(factor=spread), self.setting)
+        assert unit.noise is not None
+        known, tails = ~self.targets.isnan(), shape.tails
+        squares = ((unit.mean - self.targets).square() + (self.rounding * self.targets).square() + 1e-30) / unit.noise
+        # The members' own errors bound the noise, since the mixture adds variance.
+        point = mix(squares, self.weights).nanmean(0).log()
+        low, high = point - 18 if lowest is None else lowest.log(), point + 2
+        squares, posterior = squares.nan_to_num(), unit.variance() / unit.noise if spread else 0.0
+        priors, last = self.weights.log()[:, None, None] - unit.noise.log() / 2, None
+        for _ in range(12):
+            variance = posterior + point.exp()
+            scaled = squares / variance
+            shares = (priors + log_density(scaled, tails) - variance.log() / 2).softmax(0) * (known / variance)
+            scaled = scaled * (tails + 1) / (tails - 2 + scaled) if tails else scaled
+            excess = ((shares * scaled).sum((0, 1)) / shares.sum((0, 1)) + 1e-300).log()
+            slope = ((last[1] - excess) / (point - last[0])).nan_to_num(1.0).clamp(0.1, 2) if last else 1.0
+            last, point = (point, excess), (point + excess / slope).minimum(high).maximum(low)
+            if (point - last[0]).abs().max() < 1e-2:
+                break
+        return point.exp()
 
-    def thinned(self, noise: Noise) -> tuple[_Rows, Noise]:
-        """Keep evenly spaced outputs."""
-        step, (mean, offsets, given) = -(-self.targets.shape[1] // _OUTPUTS), self.draws[:3]
-        draws = Draws(mean[..., ::step], offsets[:, :, ::step], None if given is None else given[..., ::step])
-        setting = self.setting._replace(roughness=self.setting.roughness[:, ::step])
-        positions = None if noise.positions is None else noise.positions[:, ::step]
-        rows = replace(self, draws=draws, setting=setting, targets=self.targets[:, ::step])
-        return rows, replace(noise, level=noise.level[::step], positions=positions)
+    def columns(self, outputs: slice, noise: Noise) -> tuple[_Rows, Noise]:
+        """Keep some outputs, in float64 on the CPU."""
+
+        def kept(values: Tensor, axis: int) -> Tensor:
+            return values[(slice(None),) * axis + (outputs,)].cpu().double()
+
+        mean, offsets, given = self.draws[:3]
+        draws = Draws(kept(mean, 2), kept(offsets, 2), None if given is None else kept(given, 2))
+        setting = Setting(kept(self.setting.roughness, 1), self.setting.places.cpu())
+        rows = _Rows(self.task, draws, setting, self.weights, kept(self.targets, 1), torch.finfo(mean.dtype).eps)
+        positions = None if noise.positions is None else noise.positions[:, outputs]
+        return rows, replace(noise, level=noise.level[outputs], positions=positions)
 
     def position_factors(self) -> Tensor | None:
         """Return each position's mean squared error, shrunk to the common one in logs, if they clearly differ."""
@@ -123,16 +156,3 @@ class _Rows:
         excess = (sizes * logs.square()).sum(0) / scatter - (count - 1)
         between = torch.where(excess > 4 * (2 * (count - 1)) ** 0.5, excess * scatter / rows, 0)
         return (logs * between * sizes / (between * sizes + scatter)).exp() if between.any() else None
-
-
-def _minimise(function: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
-    """Minimise many functions of one variable at once: on a grid, then by halving the step around the best point."""
-    grid = torch.stack([low + (high - low) * k / 8 for k in range(9)])
-    values, index = torch.stack([function(point) for point in grid]).min(0)
-    best, step = grid.gather(0, index[None])[0], (high - low) / 8
-    for _ in range(12):
-        step = step / 2
-        for point in (torch.maximum(best - step, low), best + step):
-            found = function(point)
-            best, values = torch.where(found < values, point, best), torch.minimum(found, values)
-    return best

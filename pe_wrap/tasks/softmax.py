@@ -80,10 +80,10 @@ class Classification(Discrete):
         return log_mix(_log_probs(draws), weights)
 
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
-        if draws.mean.is_cpu:  # Faster, and as good unless a probability underflows.
+        if draws.mean.is_cpu:  # Faster, and as good unless a label's probability underflows.
             probs = draws.values().softmax(2).mean(-1)
-            if (probs > 1e-30).all():
-                return probs.log(), targets
+            if ((probs > 1e-30) | (targets == 0)).all():
+                return probs.clamp(min=1e-30).log(), targets
         return _log_probs(draws), targets
 
     def training_loss(self, outputs: Tensor, targets: Tensor, weights: Tensor, class_dim: int | None) -> Tensor:
