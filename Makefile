@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs notebooks benchmarks
+.PHONY: demo test lint docs notebooks floors benchmarks
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quickstart.py

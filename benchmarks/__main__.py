@@ -2,11 +2,23 @@
 
 import argparse
 import importlib
+import warnings
 from pathlib import Path
 
 from .datasets import Store
 
-NAMES = ("speed", "scale", "suite", "pretrained", "decisions", "coverage", "tables", "paper", "paper_network")
+NAMES = (
+    "speed",
+    "scale",
+    "suite",
+    "pretrained",
+    "decisions",
+    "coverage",
+    "integration",
+    "tables",
+    "paper",
+    "paper_network",
+)
 
 
 def main() -> None:
@@ -23,6 +35,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
+    warnings.filterwarnings("ignore", "The models give their own training rows")
     store = Store(arguments.data or arguments.cache, arguments.cache)
     for name in arguments.names or NAMES:
         module = importlib.import_module(".suite.command" if name == "suite" else f".{name}", __package__)

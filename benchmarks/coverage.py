@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -50,6 +51,7 @@ def run(store: Store) -> None:
             with warnings.catch_warnings(action="ignore"), torch.no_grad():
                 outcome, cause = _outcome(*build())
             counts[outcome] += 1
+            print(name, outcome, file=sys.stderr, flush=True)
             others += [[name, outcome, " ".join(cause.split())[:200]]] * (outcome != "right")
         rows.append([group, counts.total(), *(counts[kind] for kind in ("right", "refused", "wrong", "crashed"))])
     table("Models that are wrapped without an adapter", ["", "models", "right", "refused", "wrong", "crashed"], rows)
@@ -83,14 +85,17 @@ def _timm() -> Iterator[tuple[str, Callable[[], Built]]]:
 
     def build(name: str) -> Built:
         model = timm.create_model(name, num_classes=5)
-        for parameter in model.parameters():
-            parameter += 0.01 * torch.randn_like(parameter) * (not parameter.any())
+        for parameter in (parameter for parameter in model.parameters() if not parameter.any()):
+            parameter.normal_(0, 0.01)
+        with suppress(Exception):  # Small images save time, where the model takes them.
+            model.eval()(x := torch.randn(4, 3, 64, 64))
+            return model, {"x": x}, {}
         return model, {"x": torch.randn(4, *model.pretrained_cfg["input_size"])}, {}
 
     for family in timm.models.list_modules():
         names = timm.list_models(module=family)
         small = [name for name in names if any(word in name for word in _SMALL_NAMES)]
-        sizes = {name: size(name) for name in (small or names)[:6]}
+        sizes = {name: size(name) for name in (small or names)[:4]}
         if sizes and sizes[name := min(sizes, key=sizes.__getitem__)] <= _MOST_PARAMETERS:
             yield name, partial(build, name)
 

@@ -7,56 +7,80 @@ import subprocess
 import sys
 from functools import partial
 
+import torch
+from torch import nn
+
 from pe_wrap import ProbabilisticEnsemble
 
 from .by_hand import Batches, PlainEnsemble, fit_beside_plain, fit_laplace, predict_laplace
-from .datasets import Store
+from .datasets import Pair, Store
 from .networks import DEVICE, SMALL, plain_members
 from .reporting import seconds, side_by_side, table
+from .scale import clustered
 from .serving import onnx_latency
 
 
 def run(store: Store) -> None:
+    """Every method is loaded and has run once before it is timed. Then its whole call counts."""
     data = store.images("mnist")
     models = plain_members(store.cache / "small" / "mnist", SMALL, *data.train, seed=0)
-    plain, train, wrap = PlainEnsemble(models), Batches(*data.train), ProbabilisticEnsemble.from_models
-    posteriors = fit_laplace(models, Batches(*(column[:2048] for column in data.train)))
-    kron, full = (wrap(models, train, data.val, structure=structure) for structure in ("kron", "full"))
-
-    fit, base = fit_beside_plain(partial(wrap, models), plain, train)
-    by_hand = seconds(partial(fit_laplace, models, train))
-    rows = [["fit, 54,000 rows", f"{base:.2f} s", f"{fit / base:.2f}", f"{by_hand / base:.1f}"]]
-    for size, rounds in ((256, 300), (1, 2000)):
+    plain, train = PlainEnsemble(models), Batches(*(column[:20_000] for column in data.train))
+    posteriors = fit_laplace(models, Batches(*(column[:1024] for column in data.train)))
+    fits = [partial(ProbabilisticEnsemble.from_models, models, novelty_layers=layers) for layers in (None, ())]
+    ensembles = [fit(train, data.val) for fit in fits]
+    works = {"plain": partial(plain.run, train.dataset), "theirs": partial(fit_laplace, models, train)}
+    whole = side_by_side(works | {str(k): partial(fit, train) for k, fit in enumerate(fits)}, 3, warm=False)
+    turns = [fit_beside_plain(fit, plain, train) for fit in fits]
+    rows = [
+        [
+            "fit, 20,000 rows, whole passes in turn",
+            f"{whole['plain']:.1f} s",
+            *(f"{whole[k] / whole['plain']:.2f}" for k in ("0", "1", "theirs")),
+        ],
+        ["the same, batches in turn", f"{turns[0][1]:.1f} s", *(f"{fit / base:.2f}" for fit, base in turns), ""],
+    ]
+    for size, rounds in ((256, 100), (1, 1000)):
         x = data.test[0][:size].to(DEVICE)
-        ours = side_by_side({"plain": partial(plain.run, x), "ours": partial(kron.predict, x)}, rounds)
+        works = {"plain": partial(plain.run, x)} | {str(k): partial(pe.predict, x) for k, pe in enumerate(ensembles)}
+        ours = side_by_side(works, rounds)
         works = {kind: partial(predict_laplace, posteriors, x, kind) for kind in ("glm", "nn")}
         theirs = side_by_side({"plain": partial(plain.run, x), **works}, rounds // 10)
         ratios = ", ".join(f"{theirs[kind] / theirs['plain']:.1f} ({kind})" for kind in works)
         rows.append(
-            [f"predict, batch {size}", f"{1e3 * ours['plain']:.2f} ms", f"{ours['ours'] / ours['plain']:.2f}", ratios]
+            [
+                f"predict, batch {size}",
+                f"{1e3 * ours['plain']:.2f} ms",
+                *(f"{ours[k] / ours['plain']:.2f}" for k in "01"),
+                ratios,
+            ]
         )
-    x = data.test[0][:256].to(DEVICE)
-    times = side_by_side({"plain": partial(plain.run, x), "ours": partial(full.predict, x)}, 300)
-    rows.append(
-        ["predict, batch 256, `full`", f"{1e3 * times['plain']:.2f} ms", f"{times['ours'] / times['plain']:.2f}", ""]
-    )
-    table("Five small CNNs, over the plain pass", ["", "plain pass", "pe_wrap", "laplace-torch by hand"], rows)
+    header = ["", "plain pass", "pe_wrap", "`novelty_layers=()`", "laplace-torch by hand"]
+    table("Five small CNNs, over the plain pass", header, rows)
+    calibrating(ensembles[0], data.val)
+    table("Start-up", ["`import pe_wrap` after `import torch`"], [[f"{_import_seconds():.2f} s"]])
+    onnx_latency("five small CNNs", ensembles[0], plain, data.test[0], {256: 200, 1: 2000})
 
-    one = models[:1]
-    ours_full, their_full = (
-        seconds(partial(wrap, one, train, structure="full")),
-        seconds(partial(fit_laplace, one, train, "full")),
-    )
-    table(
-        "Other costs",
-        ["", "time"],
-        [
-            ["`full` fit of one member: pe_wrap, laplace-torch", f"{ours_full:.1f} s, {their_full:.1f} s"],
-            ["`calibrate`, 6,000 rows", f"{seconds(partial(kron.calibrate, data.val)):.1f} s"],
-            ["`import pe_wrap` after `import torch`", f"{_import_seconds():.2f} s"],
-        ],
-    )
-    onnx_latency("five small CNNs", kron, plain, data.test[0], {256: 500, 1: 5000})
+
+def calibrating(cnns: ProbabilisticEnsemble, val: Pair) -> None:
+    """The cheaper the models, the more the search itself shows."""
+    torch.manual_seed(0)
+    cases, wrap = {"five small CNNs, 10 classes": (cnns, val)}, ProbabilisticEnsemble.from_models
+    for name, classes, members in (
+        ("five linear heads, 10 classes", 10, 5),
+        ("one linear head, 1,000 classes", 1000, 1),
+    ):
+        heads, x, y = clustered(classes, 6000, members)
+        cases[name] = wrap(heads, (x[:4000], y[:4000])), (x[4000:], y[4000:])
+    models = [nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 784)).to(DEVICE) for _ in range(5)]
+    x = torch.randn(3000, 32)
+    y = models[0](x.to(DEVICE)).detach().cpu() + torch.randn(3000, 784)
+    cases["five perceptrons, 784 regression outputs"] = wrap(models, (x[:1000], y[:1000])), (x[1000:], y[1000:])
+    rows = []
+    for name, (pe, held_out) in cases.items():
+        calibrate = seconds(partial(pe.calibrate, held_out))
+        predict = side_by_side({"": partial(pe.predict, Batches(*held_out))}, 1)[""]
+        rows.append([name, f"{len(held_out[0]):,}", f"{calibrate:.1f} s", f"{calibrate / predict:.1f}"])
+    table("`calibrate`", ["", "rows", "time", "over one `predict` of those rows"], rows)
 
 
 def _import_seconds() -> float:
