@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint docs notebooks floors benchmarks
 
-demo: $(VENV)/.base
+demo: $(VENV)/.plot
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.dev
@@ -23,16 +23,18 @@ docs: $(VENV)/.dev
 notebooks: $(VENV)/.dev
 	$(BIN)/jupyter execute --timeout 600 $(ARGS) examples/*.ipynb
 
+# Installs the lowest versions that pyproject.toml allows, in an environment of their own, and tries the main calls.
+floors:
+	$(PYTHON) -m venv $(VENV)-floors
+	$(VENV)-floors/bin/pip install --quiet . $$($(PYTHON) tests/floors.py --pins)
+	$(VENV)-floors/bin/python tests/floors.py
+
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
-	touch $@
-
-$(VENV)/.dev $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.plot $(VENV)/.dev $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@

@@ -1,15 +1,13 @@
 """Wrap a pretrained sentiment model from Hugging Face, loaded by name. Needs `transformers` and a download.
 
-The reviews are made from templates so that the script needs no data set. With real data, fit on (a sample of) the
-rows that the model was trained on, and calibrate on held-out rows like those it will meet.
+The reviews are made from templates so that the script needs no data set. With real data, pass a few hundred
+labelled rows like those that the model will meet.
 """
 
 import argparse
 import itertools
 import random
 
-import torch
-from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from pe_wrap import ProbabilisticEnsemble
@@ -39,16 +37,10 @@ reviews = [
 random.Random(0).shuffle(reviews)
 
 
-def collate(rows: list[tuple[str, int]]) -> dict[str, torch.Tensor]:
-    texts, labels = zip(*rows, strict=True)
-    return {**tokenizer(list(texts), padding=True, return_tensors="pt"), "labels": torch.tensor(labels)}
-
-
-train, val = (DataLoader(rows, batch_size=32, collate_fn=collate) for rows in (reviews[:440], reviews[440:]))
-pe = ProbabilisticEnsemble.from_models(models, train, val)
+pe = ProbabilisticEnsemble.from_models(models, val_data=reviews, collate_fn=tokenizer)
 print(pe)
 
 texts = ["The story is gripping.", "I found the jokes dull.", "Preheat the oven to 180 degrees.", "Das war ein Fehler."]
-out = pe.predict(tokenizer(texts, padding=True, return_tensors="pt"))
+out = pe.predict(texts)
 for text, positive, novelty in zip(texts, out.probs[:, 1], out.novelty, strict=True):
     print(f"positive {positive:.2f}  novelty {novelty:.2f}  {text}")

@@ -1,5 +1,6 @@
 """Train small networks on the digits 0 to 5, wrap them, and show them the digits 6 to 9. Nothing is downloaded."""
 
+import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
@@ -28,12 +29,22 @@ def trained(x: Tensor, y: Tensor) -> nn.Module:
 models = [trained(*train) for _ in range(5)]
 
 pe = ProbabilisticEnsemble.from_models(models, train, val)
-print(pe, end="\n\n")
 
-for name, inputs in (("digits 0 to 5", test[0]), ("digits 6 to 9", unseen)):
+# The picture has the first twelve rows of each set, as they come.
+figure, rows = plt.subplots(2, 12, figsize=(10, 2.5), layout="constrained")
+for axes, name, inputs in zip(rows, ("known digits", "unseen digits"), (test[0], unseen), strict=True):
     out = pe.predict(inputs)
-    flagged = (out.novelty > 0.95).float().mean()
-    print(f"{name}: epistemic {out.epistemic.mean():.3f}, aleatoric {out.aleatoric.mean():.3f}, flagged {flagged:.0%}")
+    confidence, flagged = out.probs.amax(1), ~(out.novelty <= 0.95)
+    print(
+        f"{name:>13}: confidence {confidence.mean():.0%}, epistemic {out.epistemic.mean():.3f}, flagged {flagged.float().mean():.0%}"
+    )
+    for row, ax in enumerate(axes):
+        ax.imshow(inputs[row].view(8, 8), cmap="Reds" if flagged[row] else "Greys")
+        ax.set(xticks=[], yticks=[], xlabel="flagged" if flagged[row] else "", ylabel="" if row else name)
+        ax.set_title(f"{out.labels[row]}: {confidence[row]:.0%}", fontsize="medium")
+figure.savefig("digits.png", dpi=90)
 
-report = evaluate(pe, test, ood={"digits 6 to 9": unseen})
-print(f"\n{report}")
+figures = evaluate(pe, test, ood={"unseen": unseen}).to_dict()
+for method, score in (("pe_wrap", "novelty_score"), ("temperature-scaled", "total")):
+    nll, auroc = figures["test"][method]["nll"], figures["ood"]["unseen"][method][score]["auroc"]
+    print(f"{method:>18}: test NLL {nll:.3f}, AUROC of {score} {auroc:.3f}")
