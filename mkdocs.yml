@@ -26,10 +26,13 @@ nav:
   - Getting started: index.md
   - Reading the results: uncertainty.md
   - How to:
-      - Models, data and tasks: models.md
+      - Abstain, monitor and select: decisions.md
       - Evaluate and plot: evaluation.md
+      - Production: production.md
+      - Models: models.md
+      - Data and tasks: data.md
+      - Recipes for today's models: recipes.md
       - Grow and reweight an ensemble: training.md
-      - Recipes for production: production.md
       - Devices and processes: scale.md
       - Come from laplace-torch: laplace-torch.md
   - Reference:

@@ -35,9 +35,8 @@ figure, rows = plt.subplots(2, 12, figsize=(10, 2.5), layout="constrained")
 for axes, name, inputs in zip(rows, ("known digits", "unseen digits"), (test[0], unseen), strict=True):
     out = pe.predict(inputs)
     confidence, flagged = out.probs.amax(1), ~(out.novelty <= 0.95)
-    print(
-        f"{name:>13}: confidence {confidence.mean():.0%}, epistemic {out.epistemic.mean():.3f}, flagged {flagged.float().mean():.0%}"
-    )
+    print(f"{name:>13}: confidence {confidence.mean():.0%}, epistemic {out.epistemic.mean():.3f}", end=", ")
+    print(f"flagged {flagged.float().mean():.0%}")
     for row, ax in enumerate(axes):
         ax.imshow(inputs[row].view(8, 8), cmap="Reds" if flagged[row] else "Greys")
         ax.set(xticks=[], yticks=[], xlabel="flagged" if flagged[row] else "", ylabel="" if row else name)
