@@ -92,7 +92,8 @@ class ProbabilisticEnsemble(nn.Module):
                 of arguments or a dict of keywords.
             collate_fn: A function from a list of examples to a batch, or a Hugging Face tokenizer, for data given as a
                 Dataset or as a list of examples such as strings.
-            ignore_index: The label of a row, token or pixel that does not count.
+            ignore_index: The label of a row, token or pixel that does not count. In a regression with one result a
+                row, −100 is a value like any other.
             variance: For regression members that also predict their noise, the form that it has: "var", "log_var",
                 "std", "log_std", "softplus_var" or "softplus_std". They return `(mean, noise)`, or one tensor with
                 the means first.
@@ -123,7 +124,11 @@ class ProbabilisticEnsemble(nn.Module):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function from {job}; got {checks.brief(function)}.")
         inside = member_axis is not None and len(found) == 1
-        count = arguments.members_listed(head, prior_precision, mixture_weights) if inside else len(found)
+        count = (
+            arguments.members_listed(head, prior_precision, mixture_weights, novelty_layers, prior_mean)
+            if inside
+            else len(found)
+        )
         own = arguments.member_options(head, prior_precision, prior_mean, novelty_layers, count)
         state = State(shared, tuple(MemberState(0 if inside else i, 1.0, given) for i, given in enumerate(own)))
         weights = None if mixture_weights is None else checks.shares("mixture_weights", mixture_weights, count)
@@ -259,7 +264,8 @@ class ProbabilisticEnsemble(nn.Module):
     ) -> Self:
         """Add a trained model with the weight 1/(N+1). A calibrated ensemble needs `val_data`.
 
-        The keywords are those of `from_models`, for the newcomer. `train_data` may be None if it was so far.
+        The keywords are those of `from_models`, for the newcomer. `train_data` may be None if it was so far. With
+        `member_axis`, the newcomer must return its members along that axis too.
         """
         (own,) = arguments.member_options(head, prior_precision, prior_mean, novelty_layers, 1)
 

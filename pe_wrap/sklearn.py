@@ -10,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from .data.batches import batches
-from .data.columns import Columns, aligned, columns_of
+from .data.columns import Columns, Names, aligned, columns_of
 from .ensemble import ProbabilisticEnsemble, parts_of
 from .passes.fit import fit
 from .passes.runner import Runner
@@ -67,10 +67,10 @@ class _Estimator(BaseEstimator):
     def _fit(self, X: Any, train: _Rows, val: _Rows | None, task: str) -> Self:
         runner, state = parts_of(self.ensemble)
         state = state.for_task(state.fit.task.name if state.fit else state.options.task or task)
-        state = replace(state, options=replace(state.options, columns=self._columns(X)))
+        state = replace(state, options=replace(state.options, columns=Columns(self._columns(X))))
         fitted = ProbabilisticEnsemble(_for_arrays(runner), state).fit(train, val)
         self._check_task(fitted)
-        validate_data(self, aligned(X, state.options.columns), skip_check_array=True)
+        validate_data(self, aligned(X, state.options.columns.inputs), skip_check_array=True)
         self.ensemble_ = fitted
         return self
 
@@ -78,13 +78,13 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         runner, state = parts_of(self._check_task(self._current))
         # Only `fit` learns the columns' names and number.
-        refitted, X = hasattr(self, "ensemble_"), aligned(X, state.options.columns)
+        refitted, X = hasattr(self, "ensemble_"), aligned(X, state.options.columns.inputs)
         X = validate_data(self, X, reset=False, allow_nd=True) if refitted else check_array(X, allow_nd=True)
         pe = ProbabilisticEnsemble(_for_arrays(runner), state)
         return pe.predict(iter(batches(self._typed(X), state.options.batch_size, "X")[0]))
 
-    def _columns(self, X: Any) -> Columns:
-        return parts_of(self.ensemble)[1].options.columns or columns_of(X)
+    def _columns(self, X: Any) -> Names:
+        return parts_of(self.ensemble)[1].options.columns.inputs or columns_of(X)
 
     def _typed(self, X: np.ndarray) -> np.ndarray:
         """Turn whole numbers into floats, unless the model looks them up in an embedding."""

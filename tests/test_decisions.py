@@ -73,6 +73,8 @@ def test_abstention_names_what_would_void_its_guarantee():
         abstention(problem("regression").wrap(), case.test, max_error=0.1)
     with pytest.raises(ValueError, match="tokens or pixels"):
         abstention(wrap(Tagger(), [sentences(20)]), [sentences(20)], max_error=0.1)
+    with pytest.raises(ValueError, match="soft or missing"):
+        abstention(case.wrap(), (case.test[0], case.test[0][:, :3].softmax(1)), max_error=0.1)
     with pytest.raises(ValueError, match="max_error must"):
         abstention(case.wrap(), case.test, max_error=2)
 
@@ -96,7 +98,9 @@ def drifting(task="classification", calm=20_000):
 def test_a_late_drift_is_seen_quickly_and_dated(task):
     pe, x = drifting(task)
     monitor = Monitor(pe)
-    status = monitor.update(x)
+    with torch.inference_mode():
+        monitor.update(x[:9000])
+    status = monitor.update(x[9000:])
     assert status.alarm
     assert 20_000 < status.raised_at < 20_500
     assert status.since == pytest.approx(20_000, abs=100)
@@ -169,7 +173,9 @@ def test_a_long_pool_keeps_the_rows_most_in_doubt(monkeypatch):
 def test_select_takes_sentences_and_refuses_what_has_no_indices():
     assert sorted(select(wrap(Tagger(), [sentences(50)]), [sentences(4), sentences(5)], 9).tolist()) == list(range(9))
     case = problem()
-    with pytest.raises(ValueError, match="shuffles"):
-        select(case.wrap(), DataLoader(TensorDataset(case.test[0]), shuffle=True), 3)
+    shuffled = DataLoader(TensorDataset(case.test[0]), 8, shuffle=True)
+    for loader in (shuffled, DataLoader(shuffled.dataset, batch_sampler=shuffled.batch_sampler)):
+        with pytest.raises(ValueError, match="shuffles"):
+            select(case.wrap(), loader, 3)
     with pytest.raises(ValueError, match="5 usable rows"):
         select(case.wrap(), case.test[0][:5], 6)

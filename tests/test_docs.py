@@ -52,7 +52,7 @@ def test_the_quick_start_runs_from_a_wheel_and_prints_the_readmes_report(tmp_pat
     script = (ROOT / "examples" / "quickstart.py").read_text() + "\nimport pe_wrap; print(pe_wrap.__file__)"
     printed = run("-c", script, cwd=tmp_path / "site")
     assert str(tmp_path / "site") in printed
-    known, unseen = map(float, re.findall(r": epistemic ([\d.]+)", printed))
+    known, unseen = map(float, re.findall(r", epistemic ([\d.]+)", printed))
     assert unseen > 3 * known
     (shown,) = (text for language, text in blocks(ROOT / "README.md") if language == "text")
     # Training differs a little from one processor to the next, so the figures themselves are not compared.

@@ -1,17 +1,19 @@
 """Whatever any release stored opens and predicts as it did. The files in formats/ are never rewritten."""
 
 import io
+import json
 import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from pe_wrap import ProbabilisticEnsemble
+from pe_wrap import Monitor, ProbabilisticEnsemble
 from pe_wrap.sklearn import EnsembleClassifier
 
 from .oracle import assert_close
@@ -59,12 +61,36 @@ def test_a_state_dict_of_format_1():
     assert_predicts(pe, x, expected)
 
 
-@pytest.mark.parametrize("version", [1])
-def test_pickled_ensembles(version):
-    stored = unpickled(f"{version}-ensembles.pickle")
+def test_pickled_ensembles_of_format_1():
+    stored = unpickled("1-ensembles.pickle")
     for name, pe in stored["ensembles"].items():
         assert_predicts(pe, stored["x"], stored["expected"][name])
         assert_predicts(pickle.loads(pickle.dumps(pe)), stored["x"], stored["expected"][name])
+
+
+@pytest.mark.parametrize("name", ["tokens", "backbone", "forecast", "table"])
+def test_files_state_dicts_and_pickles_of_format_2(name):
+    pe, x, expected, state_dict = unpickled("2-ensembles.pickle")[name]
+    models, backbone = list(dict.fromkeys(member.model for member in pe.members)), pe._parts[0].backbone
+    blank = ProbabilisticEnsemble.from_models(models, backbone=backbone)
+    blank.load_state_dict(state_dict)
+    x = pd.DataFrame(x) if name == "table" else x
+    for twin in (pe, blank, ProbabilisticEnsemble.load(FORMATS / f"2-{name}.safetensors", models, backbone=backbone)):
+        torch.testing.assert_close(twin.predict(x).to_dict(), expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+def test_pickled_results_of_format_2():
+    stored, (pe, x, expected, _) = unpickled("2-results.pickle"), unpickled("2-ensembles.pickle")["backbone"]
+    assert_close(pe.predict(stored["features"]).probs, expected["probs"], 1e-3)
+    assert (
+        stored["rule"](stored["prediction"]).tolist()
+        == (expected["probs"].amax(1) >= stored["rule"].threshold).tolist()
+    )
+    assert stored["report"].to_dict()["summary"][0][:20] in repr(stored["report"])
+    restarted = Monitor(pe)
+    restarted.load_state_dict(json.loads((FORMATS / "1-monitor.json").read_text()))
+    for monitor in (stored["monitor"], restarted):
+        assert monitor.update(x)[:4] == stored["status"]._replace(rows=stored["status"].rows + len(x))[:4]
 
 
 def test_an_ensemble_of_format_1_can_be_changed():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -171,3 +172,16 @@ def test_a_quantised_head_and_offloaded_weights_are_refused():
         wrap(quantised(mlp(), {"2"}), (X, Y))
     with pytest.raises(ValueError, match="'0.weight' is offloaded"):
         wrap(nn.Sequential(nn.Linear(4, 6, device="meta"), nn.Linear(6, 3)), (X, Y))
+
+
+def test_a_head_cannot_change_what_the_next_one_reads_inside_a_record():
+    backbone = Net(lambda s, x: SimpleNamespace(h=s.layer(x)), layer=nn.Linear(4, 5))
+    heads = [Net(run, layer=nn.Linear(5, 3)) for run in (lambda s, o: s.layer(o.h.relu_()), lambda s, o: s.layer(o.h))]
+    assert_same(wrap(heads, (X, Y), backbone=backbone), wrap([nn.Sequential(backbone, h) for h in heads], (X, Y)), X)
+
+
+def test_added_members_weigh_as_much_as_the_others():
+    pe = wrap(holding(list), (X, Y), member_axis=0, novelty_layers=[(), ()])
+    assert pe.add(Net(lambda s, x: [s.only(x)], only=mlp()), (X, Y)).mixture_weights.tolist() == pytest.approx(
+        [1 / 3] * 3
+    )

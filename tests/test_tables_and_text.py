@@ -136,6 +136,7 @@ def test_strings_and_tokenised_examples_go_straight_in(text, tmp_path):
         (tokenizer, (pd.Series(texts, range(50, 0, -1)), Y.tolist()), pd.Series(texts)),
         (tokenizer, list(zip(texts, Y.tolist())), [encoded]),
         (tokenizer, tokenised, tokenised),
+        (tokenizer, tokenised, DataLoader(texts, 7)),
         (tokenizer, [{"text": t, "label": y} for t, y in zip(texts, Y.tolist())], texts),
     ):
         pe = wrap(model, data, collate_fn=collate, batch_size=16)
@@ -222,6 +223,7 @@ def test_sequence_first_outputs_are_joined_along_the_batch():
     batches = list(zip(x.split(10, 1), y.split(10, 1)))
     pe = wrap(model, batches, prior_precision=1e12)
     assert_close(pe.predict(iter(batches)).probs, model(x).softmax(-1))
+    assert_close(pe.predict(x)[20:].probs, model(x)[:, 20:].softmax(-1))
     assert_close(pe.sample(iter(batches), 2).softmax(-1)[1], model(x).softmax(-1), 1e-4)
 
 
@@ -261,3 +263,32 @@ def test_a_prediction_is_a_table(task):
         assert_close(out[7].interval()[1], out.interval()[1][7:8])
     else:
         assert_close(table["probs_1"].to_numpy().copy(), out.probs[:, 1])
+
+
+def test_columns_are_learnt_from_held_out_rows_and_apart_from_the_targets():
+    case = problem("regression")
+    pe = wrap(case.models, (case.train[0], frame(case.train[1], "ab").add_prefix("y_")))
+    assert_close(pe(frame(X)), pe(X))
+    pe.calibrate((frame(case.val[0]), case.val[1]))
+    assert_close(pe(frame(X, "dcba")), pe(X))
+    assert_close(pe(frame(X, "dcba").iloc[3]), pe(X[3]))
+
+
+def test_predict_takes_the_table_that_unpack_splits():
+    model, table = problem().models[0], frame(X).assign(answer=Y.numpy())
+    pe = wrap(model, table, unpack=lambda batch: (batch[list("abcd")], batch["answer"]))
+    for given in (table, frame(X, "dcba")):
+        assert_close(pe(given), wrap(model, (X, Y))(X))
+
+
+def test_padding_that_the_mask_cannot_mark_is_pointed_out_and_an_empty_sentence_has_no_rank():
+    class Shifted(Tagger):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids)[:, 1:]
+
+    batch = sentences(50, pad=0)
+    with pytest.warns(UserWarning, match="padded positions count"):
+        wrap(Shifted(), [batch | {"labels": batch["labels"][:, 1:]}])
+    pe = wrap(Tagger(), [sentences(50)], [sentences(50)])
+    batch["attention_mask"][0] = 0
+    assert pe.predict(batch).example_novelty[:2].isnan().tolist() == [True, False]

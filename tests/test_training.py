@@ -243,8 +243,11 @@ def test_an_interrupted_run_resumes_to_the_same_ensemble(tmp_path):
         run(checkpoint_dir=tmp_path)
 
 
-def test_checkpoints_of_format_1_still_resume(tmp_path):
-    shutil.copy(Path(__file__).parent / "formats" / "1-checkpoint.safetensors", tmp_path / "member-0.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoints_of_every_format_resume(version, tmp_path):
+    shutil.copy(
+        Path(__file__).parent / "formats" / f"{version}-checkpoint.safetensors", tmp_path / "member-0.safetensors"
+    )
     pe = train_auel(mlp, (X, Y), n_members=1, train=pytest.fail, checkpoint_dir=tmp_path)
     assert (pe.predict(X).labels == Y).float().mean() > 0.8
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from ..base.nested import map_leaves
-from ..data.calls import Signature
+from ..base.nested import tensors_inside
+from ..data.calls import Call, Signature
+from ..data.conversion import Feeding, convert
 
 
 class Chained(nn.Module):
@@ -21,7 +23,8 @@ class Chained(nn.Module):
 
     def finish(self, shared: Any) -> Any:
         """Run the model on a copy of the backbone's output, since it may change that in place."""
-        own = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, shared)
+        like = [*self._own.parameters(), *tensors_inside(shared), torch.empty(0)][0]
+        (own,), _ = convert(Call((shared,), {}), like, True, Feeding(cast=False, clone=True))
         return uncompiled(self._own)(*(own if self._unpacks and isinstance(own, tuple | list) else (own,)))
 
 

@@ -79,7 +79,9 @@ def follow(output: Any, path: Path) -> Tensor:
     for key in path:
         output = _children(output).get(key)
     if not isinstance(output, Tensor):
-        raise Unexplained("the model returned another container, or other members, than on the first batch")
+        raise Unexplained(
+            "the model returned another container, or member_axis= has another length, than on the first rows"
+        )
     return output
 
 

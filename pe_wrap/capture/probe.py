@@ -80,7 +80,7 @@ class _Probe:
             shapes = brief([tuple(tensor.shape) for _, tensor in float_outputs(self.output)])
             wanted = f"the {len(names)} members that the options are for" if len(names) > 1 else "up to 256 members"
             raise ValueError(f"{self.label} returns {shapes}, which does not have {wanted} along member_axis={axis}.")
-        found = []
+        found, self.label = [], self.label + ("" if axis is None else f", read along member_axis={axis}")
         for number in range(count):
             self.slot = None if axis is None else Slot(axis, number, count)
             with self.survey:

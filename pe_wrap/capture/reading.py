@@ -86,7 +86,7 @@ def _unchanged(tape: Tape, head: Head, result: Tensor, shape: torch.Size, traced
         if traced or not (_same(as_rows(result, head.axis), mean) and mean.any()):
             return None
         layout = Layout.of(result, head.axis)
-    source, bias = root.call.features.flatten(0, -2), head.has_bias
+    source, bias = as_rows(root.call.features, -1), head.has_bias
     return HeadFeatures(mean, None, layout, source, bias, window=root.call.window, has_bias=bias, routes=(SAME,))
 
 

@@ -1,24 +1,42 @@
 """Remembers the columns of DataFrames, and aligns later ones by name."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base.checks import brief
 from ..base.nested import is_table, leaves, map_leaves
 
-Columns = tuple[tuple[str, ...], ...]
-"""The names of each DataFrame among the inputs and the targets."""
+Names = tuple[tuple[str, ...], ...]
+"""The columns of some DataFrames."""
 
 
-def columns_of(value: Any) -> Columns:
+class Columns(NamedTuple):
+    """Those of the first DataFrames that an ensemble saw."""
+
+    inputs: Names = ()
+    targets: Names = ()
+
+    def completed(self, inputs: Any, targets: Any) -> "Columns":
+        """Take from these what is not yet known."""
+        return Columns(self.inputs or columns_of(inputs), self.targets or columns_of(targets))
+
+
+def columns_of(value: Any) -> Names:
     """Read the names of the DataFrames inside `value`."""
     return tuple(names for leaf in leaves(value) if (names := _names(leaf)))
 
 
-def aligned(value: Any, known: Columns) -> Any:
+def aligned(value: Any, known: Names) -> Any:
     """Give each DataFrame inside `value` the order of the known one that it resembles most."""
     waiting = list(known)
 
     def align(leaf: Any) -> Any:
+        if is_table(leaf) and len(leaf.shape) == 1 and hasattr(leaf, "loc"):  # It may be one row of a DataFrame.
+            whole = (
+                len(leaf) == len(known[0])
+                and set(map(str, leaf.index)) == set(known[0])
+                and leaf.index.dtype.kind != "i"
+            )
+            return align(leaf.to_frame().T) if whole else leaf
         if not waiting or not (names := _names(leaf)):
             return leaf
         wanted = max(waiting, key=lambda columns: len(set(columns) & set(names)))

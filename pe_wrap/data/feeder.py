@@ -51,6 +51,8 @@ class Feeder:
                 raise
             except Exception as error:
                 error.add_note(f"{self._label} raised this on {fed.describe()}.")
+                if any(isinstance(leaf, str) for leaf in leaves(fed.args)):
+                    error.add_note("For strings, pass a tokenizer as collate_fn=, to load too.")
                 errors.append(error)
             else:
                 self._settled[kind] = reading

@@ -57,7 +57,11 @@ class Indexed:
         if not isinstance(data, DataLoader):
             if isinstance(loader := as_loader(data, batch_size, collate, None), DataLoader):
                 return cls(_indexable(loader.dataset, name, in_loader=True), batch_size, None, loader.collate_fn)
-            return cls(_indexable(aligned(data, columns), name), batch_size, None, default_collate)
+            if isinstance(data, tuple) and len(data) > 1:
+                data = (*aligned(data[:-1], columns.inputs), aligned(data[-1], columns.targets))
+            else:
+                data = aligned(data, columns.inputs)
+            return cls(_indexable(data, name), batch_size, None, default_collate)
         dataset = _indexable(data.dataset, name, in_loader=True)
         if data.batch_sampler is None:
             raise ValueError(f"Weights belong to rows, but {name} has batch_size=None. Let the loader do the batching.")

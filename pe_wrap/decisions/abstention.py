@@ -47,7 +47,8 @@ def abstention(pe: ProbabilisticEnsemble, data: Any, *, max_error: float, confid
 
     Args:
         pe: A classifier with one result a row. A multilabel row is wrong if any of its labels is.
-        data: Labelled rows that were used neither to train nor to calibrate.
+        data: Fully labelled rows that were used neither to train nor to calibrate. A warning says if they were,
+            unless the ensemble was loaded since.
         max_error: The highest error rate among the rows that are answered.
         confidence: The probability, over the draw of `data`, that the rule keeps to it.
     """
@@ -102,11 +103,13 @@ def _read(runner: Runner, state: State, data: Any) -> tuple[np.ndarray, np.ndarr
         for batch in runner.batches(state, data, "data"):
             seen = batch.seen(mixture.task, runner.features(state, batch.call, tapped=False), labelled=True)
             assert seen.targets is not None
+            if not torch.isin(seen.targets[seen.rows], torch.tensor([0, 1])).all():
+                raise ValueError(f"Some labels in {batch.where} are soft or missing, so their rows cannot be judged.")
             sketch.add(batch.call, seen.counted.any(1))
             probs, labels = map(mixture.summary(seen.features).__getitem__, ("probs", "labels"))
-            actual = seen.targets.argmax(1, keepdim=True) if mixture.task.coupled else seen.targets.round()
+            actual = seen.targets.argmax(1, keepdim=True) if mixture.task.coupled else seen.targets
             scores.append(_confidences(probs, labels).cpu()[seen.rows])
-            wrong.append(((labels.cpu().view(actual.shape) - actual).abs() > 0).any(1)[seen.rows])
+            wrong.append((labels.cpu().view(actual.shape) != actual).any(1)[seen.rows])
     if not sum(map(len, scores)):
         raise ValueError("data has no labelled rows. If it is an iterator, it may have been used up.")
     fit = state.fitted

@@ -46,6 +46,8 @@ class Monitor:
         state, self._pe = parts_of(pe)[1], copy.copy(pe)
         self._false_alarm, novelty = checks.number("false_alarm", false_alarm, 1e-12, 0.5), state.applied.novelty
         whole = state.members[0].fitted.head.position_axes == 1
+        if state.members[0].fitted.head.sequence_first:
+            raise ValueError("A Monitor needs the examples along the output's first axis, as with batch_first=True.")
         if novelty is None or not (whole or novelty.examples):
             raise ValueError(
                 "A Monitor compares rows with held-out ones. Call calibrate on at least 20 examples first."
@@ -65,7 +67,7 @@ class Monitor:
         self._width, self._history = 16, torch.zeros(_BUCKETS, dtype=torch.float64)
 
     def update(self, *args: Any, **kwargs: Any) -> Status:
-        """Take the next rows in the order of their arrival: a `Prediction`, or whatever `predict` takes."""
+        """Take the next rows, in their order: a `Prediction` of this ensemble, or whatever `predict` takes."""
         out = args[0] if len(args) == 1 and isinstance(args[0], Prediction) else self._pe.predict(*args, **kwargs)
         if list(out.signals) != self._names:
             raise ValueError("This prediction has other signals than the monitor's ensemble gives.")
@@ -129,7 +131,7 @@ class Monitor:
             halved = self._history.view(-1, 2).sum(1)
             self._width, self._history = 2 * self._width, torch.cat([halved, 0 * halved])
         buckets = torch.arange(status.rows, rows) // self._width
-        self._history.index_add_(0, buckets, (~(ranks[0] <= LEVEL)).cpu().double())
+        self._history = self._history.index_add(0, buckets, (~(ranks[0] <= LEVEL)).cpu().double())
         self._status = status._replace(rows=rows)
 
 

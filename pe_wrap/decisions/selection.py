@@ -31,7 +31,7 @@ def select(pe: ProbabilisticEnsemble, pool: Any, n: int) -> Tensor:
         n: How many to pick, at most 10,000.
     """
     (runner, state), n = parts_of(pe), checks.integer("n", n, 1, MAX_PICKS)
-    if isinstance(pool, torch.utils.data.DataLoader) and "Random" in type(pool.sampler).__name__:
+    if _shuffles(pool):
         raise ValueError("The pool's loader shuffles, so indices would mean nothing. Pass its dataset.")
     if state.members[0].fitted.head.sequence_first:
         raise ValueError("select needs the examples along the output's first axis. Use a model with batch_first=True.")
@@ -54,6 +54,13 @@ def select(pe: ProbabilisticEnsemble, pool: Any, n: int) -> Tensor:
         best = _most_in_doubt(kept, room)
         with without_autocast(CPU):
             return best["index"][_greedy(best["doubt"], best["point"], n)]
+
+
+def _shuffles(source: Any) -> bool:
+    """Look at a loader, at its sampler and at any sampler inside that."""
+    inner = (getattr(source, "__dict__", {}).get(name) for name in ("batch_sampler", "sampler"))
+    own = "Random" in type(source).__name__ or getattr(source, "__dict__", {}).get("shuffle") is True
+    return own or any(_shuffles(sampler) for sampler in inner if sampler is not None)
 
 
 def _directions(mixture: Mixture, seed: int) -> list[Tensor]:

@@ -81,7 +81,7 @@ class _Graph(nn.Module):
 
 
 def _example_call(runner: Runner, state: State, example: Any) -> Call:
-    first, example = runner.sources[0], aligned(example, state.options.columns)
+    first, example = runner.sources[0], aligned(example, state.options.columns.inputs)
     if runner.collate and is_data(example, runner.collate, state.fitted.ndim, state.fitted.inputs):
         args = next(runner.batches(state, example, "example")).call.args
         example = args[0] if len(args) == 1 else args

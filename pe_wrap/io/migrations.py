@@ -42,7 +42,7 @@ def _from_1(tensors: dict[str, Tensor], old: dict[str, Any]) -> Stored:
         calibration["signals"] = {"epistemic": 1.0, "distance": 2.0}
     return tensors, {
         "options": old["options"] | {"member_axis": None, "ignore_index": -100, "backbone": False},
-        "columns": [],
+        "columns": {"inputs": [], "targets": []},
         "tensors": [],
         "members": members,
         "fit": old["task"] and fit,

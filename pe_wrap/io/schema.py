@@ -18,6 +18,7 @@ from ..capture.linear import Layer
 from ..capture.outputs import Slot
 from ..capture.padding import Padding
 from ..capture.taps import Tap
+from ..data.columns import Columns
 from ..data.conversion import Feeding
 from ..novelty import SIGNALS
 from ..novelty.ranks import Examples, Novelty, Ranked
@@ -47,6 +48,7 @@ _OPTIONS = (
 _HEAD = ("path", "ndim", "axis", "outputs", "arranged", "scale", "link", "plain", "shifted", "sequence_first")
 _LAYER = ("weight", "bias", "kind", "side", "order", "calls", "shape", "marks")
 _PART = ("units", "columns", "slice")
+_COLUMNS = ("inputs", "targets")
 _SLOT = ("axis", "number", "members")
 # A letter is an axis: C outputs, D features, P = CD weights, G clusters, F features of all layers,
 # E those of the earliest, and ? of any length.
@@ -72,7 +74,7 @@ def encode(state: State) -> tuple[Tensors, str]:
     description = {
         "format_version": VERSION,
         "options": _named(state.options, _OPTIONS),
-        "columns": state.options.columns,
+        "columns": _named(state.options.columns, _COLUMNS),
         "members": [_encode_member(tensors, f"members.{i}", member) for i, member in enumerate(state.members)],
         "fit": fit and _encode_fit(tensors, fit),
         "calibration": calibration and _encode_calibration(tensors, calibration),
@@ -218,7 +220,7 @@ def _decode(tensors: Tensors, description: dict[str, Any]) -> State:
     if absent := set(description["tensors"]) - tensors.keys():
         raise ValueError(f"{min(absent)} is missing")
     options = arguments.shared_options(**{name: description["options"][name] for name in _OPTIONS})
-    options = replace(options, columns=tuple(map(tuple, description["columns"])))
+    options = replace(options, columns=Columns(*(tuple(map(tuple, description["columns"][n])) for n in _COLUMNS)))
     saved, read = description["members"], _Reader(tensors, N=len(description["members"]))
     weights = read("mixture_weights", "N")
     if not math.isclose(weights.sum(), 1):

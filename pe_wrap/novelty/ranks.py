@@ -107,7 +107,8 @@ class NoveltyScorer:
         """Return the rank of the `peak_surprise`, less what an example owes to its length."""
         assert self._examples is not None
         slope, rank = self._examples
-        return rank((self.peak_surprise(peaks) - slope * lengths.clamp(min=1).log())[:, None])[:, 0].clamp(0, 1)
+        ranks = rank((self.peak_surprise(peaks) - slope * lengths.clamp(min=1).log())[:, None])[:, 0].clamp(0, 1)
+        return torch.where(lengths > 0, ranks, torch.nan)
 
 
 def finite(values: Tensor) -> Tensor:

@@ -34,8 +34,10 @@ def add(runner: Runner, state: State, newcomer: MemberState, data: Any) -> State
         return grown.unfitted()
     outdated = state.members[0].fitted.component.signals.keys() != FITTED.keys()
     if state.shares_noise or state.fit.cross_fitted or outdated:
-        return fit(runner, grown, data)
-    return _fit_pending(runner, grown, data)
+        grown = replace(grown, members=grown.unfitted().members)
+    grown = _fit_pending(runner, grown, data)
+    arrived = len(grown.members) - count
+    return grown if arrived == alike else grown.weighted([*(state.weights * count), *[1] * arrived])
 
 
 def _fit_pending(runner: Runner, state: State, data: Any, watch: Callable[[Seen], None] | None = None) -> State:

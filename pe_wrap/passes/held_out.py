@@ -73,6 +73,8 @@ def read_held_out(
             batches = runner.batches(state, data, name)
             first = next(batches, None)
         labelled = labelled or any(runner.ranks.gather(first is not None and first.targets is not None))
+        columns = next(filter(None, runner.ranks.gather(first and first.columns)), state.options.columns)
+        state = replace(state, options=replace(state.options, columns=columns))
         batches = chain([first] if first else [], batches)
         batches = batches if labelled else _without_targets(runner, batches)
         # Fitting again without targets would move predictions that targets have calibrated.

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base import checks
 from ..base.buffers import RowBuffers, joined
 from ..base.features import HeadFeatures
-from ..base.nested import map_leaves
+from ..base.nested import is_table, map_leaves
 from ..base.precision import without_autocast
 from ..base.randomness import borrowed_randomness
 from ..capture.borrowing import FrozenParameters, eval_mode
@@ -38,7 +38,7 @@ def predict(runner: Runner, state: State, call: Call) -> Prediction:
     with torch.no_grad():
         _for_each_batch(runner, state, call, add, tapped=state.calibration is not None)
     noise, head = state.applied.noise, state.members[0].fitted.head
-    details = (head.axis, noise.tails if noise else 0, len(head.arranged))
+    details = (head.axis, noise.tails if noise else 0, len(head.arranged), _batch_axis(state))
     return Prediction(results.result(), state.fitted.task.name, state.weights, *details)
 
 
@@ -112,9 +112,9 @@ def _for_each_batch(
                 use(found)
             return
         data = only is not None and is_data(only, runner.collate, state.fitted.ndim, state.fitted.inputs)
-        if not data:
+        if not data and not (runner.unpack and is_table(only)):
             try:
-                found = _run(runner, state, aligned(call, state.options.columns), tapped)
+                found = _run(runner, state, aligned(call, state.options.columns.inputs), tapped)
             except (TypeError, AttributeError):
                 # Arrays in a list are one batch if the model takes a list. Otherwise they are batches, or (X, y).
                 if data is False:

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import torch
 
+from ..base.checks import warn
 from ..base.features import HeadFeatures
 from ..base.nested import is_array
 from ..capture.borrowing import eval_mode
 from ..capture.fingerprint import digests
 from ..capture.forward import features_of
 from ..capture.head import Head
+from ..capture.padding import ATTENTION_MASK, Inputs
 from ..capture.probe import find_heads
 from ..capture.source import WRAP_REMEDY, Source
 from ..capture.tapping import with_taps
@@ -51,6 +53,7 @@ class Reader:
         self.options = (state.for_task(state.fitted.task.name) if self.earlier else state).options
         self.plan: Plan | None = None
         self.sketch, self.digests = RowSketch(), list[str]()
+        self._warned = False
 
     @property
     def pending(self) -> tuple[MemberState, ...]:
@@ -80,6 +83,12 @@ class Reader:
             wanted = batch.targets is not None or not task.discrete if labelled is None else labelled
             seen = batch.seen(task, features, wanted, guessed)
             self.sketch.add(batch.call, seen.counted.any(1))
+            if not self._warned and _counts_padding(self.sources[0].signature.named(batch.call), seen):
+                self._warned = True
+                warn(
+                    f"In {batch.where}, the outputs do not lie as attention_mask does, so padded positions count. "
+                    "Give them the label -100."
+                )
             yield seen
         self.digests = digests(source.model for source in self.runner.sources[self.pending[0].source :])
 
@@ -144,6 +153,8 @@ class Reader:
             raise ValueError(
                 f"{label} gives outputs of shape {features[0].layout.shape(outputs)}, unlike the members so far, which "
                 f"have {earlier.outputs} outputs. All members must predict the same outputs."
+                + " member_axis= applies to every model."
+                * (self.options.member_axis is not None)
             )
         name = settle_task(name, outputs, link, label)
         for source, head in zip(self.sources, heads, strict=True):
@@ -157,3 +168,12 @@ class Reader:
         ndim = first_ndim(first) if is_array(first) or isinstance(first, Mapping) else None
         form = (len(batch.call.args), ndim, batch.columns)
         return Plan(name, self.state.members, heads, double, *form, labelled is not False)
+
+
+def _counts_padding(inputs: Inputs, seen: Seen) -> bool:
+    """Tell whether the outputs are a mask's positions transposed or shifted by one, and all of them count."""
+    mask, positions = inputs.get(ATTENTION_MASK), seen.features[0].layout.positions
+    if mask is None or mask.ndim != 2 or seen.features[0].masked or any(name.startswith("decoder") for name in inputs):
+        return False
+    rows, length = mask.shape
+    return positions in ((length, rows), (rows, length - 1)) and bool(seen.counted.all()) and not mask.all()

@@ -18,7 +18,8 @@ from ..capture.forward import features_of
 from ..capture.source import Source
 from ..data.batches import batches
 from ..data.calls import Call, Collate, Unpack
-from ..data.columns import aligned, columns_of
+from ..data.columns import aligned
+from ..data.examples import is_text
 from ..data.indexed import Indexed
 from ..predictive.gaussians import Gaussians
 from ..predictive.mixture import Mixture
@@ -59,10 +60,14 @@ class Runner:
         ndim = fit.ndim if fit and self.unpack is None else None
         items, total = batches(data, options.batch_size, name, self.collate, ndim)
         for number, item in enumerate(with_progress(items, name, total, self.progress)):
+            if self.collate and is_text(item):
+                (item,) = batches([item] if isinstance(item, str) else list(item), len(item) or 1, name, self.collate)[
+                    0
+                ]
             call, targets = self.sources[0].signature.split(item, self.unpack, fit.inputs if fit else 1)
             extras = self.unpack is None and isinstance(item, tuple | list) and len(item) > len(call.args) + 1
-            columns = columns or columns_of((call, targets))
-            call, targets = aligned((call, targets), columns)
+            columns = columns.completed(call, targets)
+            call, targets = aligned(call, columns.inputs), aligned(targets, columns.targets)
             if keep_empty or not call.is_empty():
                 yield Batch(call, targets, f"batch {number} of {name}", options.ignore_index, columns, extras)
 

@@ -29,6 +29,7 @@ class Prediction:
     _axis: int | None
     _tails: int = 0
     _arranged: int = 0
+    _batch_axis: int = 0
 
     @property
     def probs(self) -> Tensor:
@@ -85,7 +86,7 @@ class Prediction:
         if "example_novelty" not in self._fields:
             raise RuntimeError(
                 f"example_novelty is a rank among held-out examples. Call calibrate on at least {MIN_EXAMPLES} whole "
-                "sentences, images or series."
+                "sentences, images or series, with the batch as the first axis of the output."
             )
         return self._fields["example_novelty"]
 
@@ -133,12 +134,12 @@ class Prediction:
             columns |= {name if table.shape[1] == 1 else f"{name}_{k}": table[:, k] for k in range(table.shape[1])}
         if len(positions) == 1:
             return pd.DataFrame(columns)
-        names = ["example", *(f"axis_{k}" for k in range(1, len(positions)))]
+        names = ["example" if k == self._batch_axis else f"axis_{k}" for k in range(len(positions))]
         frame = pd.DataFrame(columns, pd.MultiIndex.from_product(list(map(range, positions)), names=names))
         return frame[~main.reshape(len(frame), -1)[:, 0].isnan().cpu().numpy()]
 
     def __len__(self) -> int:
-        return len(self._fields["epistemic"])
+        return self._fields["epistemic"].shape[self._batch_axis]
 
     def __getitem__(self, rows: Any) -> Prediction:
         """Keep some examples, chosen by a number, a slice, indices or a mask. The batch axis stays."""
@@ -149,7 +150,8 @@ class Prediction:
                     "A prediction is indexed by its examples alone. For positions, index one of its fields."
                 )
             rows = torch.arange(len(self))[rows if rows.numel() else rows.long()].reshape(-1)
-        return replace(self, _fields={name: value[rows] for name, value in self._fields.items()})
+        index = (slice(None), rows) if self._batch_axis else rows
+        return replace(self, _fields={name: value[index] for name, value in self._fields.items()})
 
     def __repr__(self) -> str:
         shapes = (f"{name}={tuple(value.shape)}" for name, value in self.to_dict().items())

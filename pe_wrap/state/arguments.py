@@ -181,6 +181,10 @@ def _anchor(anchor: Any) -> tuple[Tensor, ...]:
     return parts
 
 
-def members_listed(*options: Any) -> int:
+def members_listed(head: Any, prior_precision: Any, weights: Any, layers: Any, anchors: Any) -> int:
     """Return for how many members these options are given one by one, or 1."""
-    return max([1, *(len(o) for o in options if isinstance(o, list | tuple) or (is_array(o) and len(o.shape)))])
+    lists = [o for o in (head, prior_precision, weights) if isinstance(o, list | tuple) or (is_array(o) and o.shape)]
+    nested = [o for o in (layers, anchors) if isinstance(o, list | tuple | nn.ModuleList)]
+    return max(
+        [1, *map(len, lists), *(len(o) for o in nested if any(isinstance(i, list | tuple | nn.Module) for i in o))]
+    )

@@ -34,8 +34,7 @@ class Options:
     member_axis: int | None = None
     ignore_index: int = IGNORED
     backbone: bool = False
-    columns: Columns = ()
-    """Those of the first DataFrames that the ensemble saw."""
+    columns: Columns = Columns()  # noqa: RUF009
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,6 @@ def per_output(targets: Tensor, layout: Layout, outputs: int) -> Tensor:
         if len(found) == len(positions) > 1 and all(a > b for a, b in zip(found, positions, strict=True)):
             hint = ". Wrap the model in a module that resizes its logits to the masks with F.interpolate"
         elif layout.arranged or len(found) < len(positions):
-            hint = ". If an axis of the output holds the members of an ensemble, pass member_axis="
+            hint = ". If an axis of the output holds the members of an ensemble, pass that axis as member_axis="
         raise ValueError(f"the targets have shape {tuple(targets.shape)}, but the output has shape {shape}{hint}")
     return layout.rows(targets, outputs)

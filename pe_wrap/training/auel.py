@@ -15,9 +15,8 @@ from ..base.nested import is_array, leaves, to_tensor
 from ..base.randomness import borrowed_randomness
 from ..base.rows import sampled
 from ..capture.source import Source
-from ..data.batches import is_columns, with_array_targets
 from ..data.calls import target_tensor
-from ..data.columns import columns_of
+from ..data.columns import Columns
 from ..data.indexed import Indexed
 from ..ensemble import ProbabilisticEnsemble, parts_of
 from ..passes import fit
@@ -75,8 +74,10 @@ def train_auel(
     check_reusable(val_data)
     # Stand-ins for the members let every option be checked before anything is trained.
     runner, blank = parts_of(ProbabilisticEnsemble.from_models([nn.Identity() for _ in range(n_members)], **options))
-    columns = columns_of(train_data) if is_columns(with_array_targets(train_data)) else ()
-    blank = replace(blank, options=replace(blank.options, columns=columns))
+    if isinstance(train_data, tuple):
+        blank = replace(
+            blank, options=replace(blank.options, columns=Columns().completed(train_data[:-1], train_data[-1:]))
+        )
     data, seed = runner.indexed(blank, train_data, "train_data"), blank.options.seed
     settings: dict[str, Any] = {"a": a, "seed": seed, "rows": len(data.dataset), "batch_size": data.batch_size}
     settings |= {"epochs": epochs, "learning_rate": learning_rate, "structure": blank.options.structure}
