@@ -116,7 +116,9 @@ def assert_rows_close(found, expected, tolerance=1e-5, floor=1e-9):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=floor)
 
 
-def assert_matches(pe, inputs, model, head, logits, task="classification", kept=None, tolerance=1e-4, axis=-1):
+def assert_matches(
+    pe, inputs, model, head, logits, task="classification", kept=None, tolerance=1e-4, axis=-1, shown=None
+):
     """Check a one-member ensemble, fitted with `full` on `inputs`, against autodiff: posterior and predictions."""
     outputs, jacobians = jacobian(model, head, logits)
     used = jacobians.abs().sum((0, 1, 3)) > 0
@@ -141,6 +143,7 @@ def assert_matches(pe, inputs, model, head, logits, task="classification", kept=
             rows(out.epistemic), covariances(jacobians, precision).diagonal(dim1=1, dim2=2), 10 * tolerance
         )
     else:
-        assert_close(rows(out.probs), expected["probs"], max(tolerance, 1e-2))
+        shown = slice(None) if shown is None else shown.flatten()
+        assert_close(rows(out.probs)[shown], expected["probs"][shown], max(tolerance, 1e-2))
         epistemic = rows(out.epistemic) if task == "multilabel" else out.epistemic.flatten()
-        assert_rows_close(epistemic, expected["epistemic"], max(tolerance, 3e-2))
+        assert_rows_close(epistemic[shown], expected["epistemic"][shown], max(tolerance, 3e-2))

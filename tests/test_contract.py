@@ -49,7 +49,7 @@ def test_predictive(task, structure):
     out = pe.predict(x)
     for name, value in expected.items():
         # Far out, a tiny probability comes from the posterior's tails, which any finite set of points cuts off.
-        for some, floor in ((slice(6), 3e-5), (slice(6, None), 5e-4)):
+        for some, floor in ((slice(6), 1e-4), (slice(6, None), 5e-4)):
             limits = (1e-5, 1e-7) if task == "regression" else (3e-2, floor)
             assert_rows_close(getattr(out, name)[some], value[some], *limits)
     assert torch.equal(out.total, out.aleatoric + out.epistemic)

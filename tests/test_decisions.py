@@ -36,8 +36,8 @@ def test_the_threshold_keeps_its_promise_and_answers_nearly_as_many_as_hindsight
 def test_the_threshold_is_an_exact_binomial_test():
     for errors in range(20, 50):
         threshold = certified_threshold(np.full(1000, 0.99), np.arange(1000) < errors, 0.04, 0.9)
-        # The largest share of the risk that one start has is 0.35.
-        assert (threshold == 0) == (binom.cdf(errors, 1000, 0.04) <= 0.035)
+        # The largest share of the risk that one start has is 0.35, and three quarters of that are spent.
+        assert (threshold == 0) == (binom.cdf(errors, 1000, 0.04) <= 0.75 * 0.035)
 
 
 @pytest.mark.parametrize("task", TASKS[:3])

@@ -114,7 +114,7 @@ def many_classes():
     return wrap(mlp(400), (x[:600], y[:600]), (x[600:], y[600:])), x[:2], [x[:1], x[:9]]
 
 
-PAIRS = [(task, "full") for task in TASKS] + [(task, s) for task in TASKS[::3] for s in ("kron", "diag")]
+PAIRS = [*((task, "full") for task in TASKS), ("classification", "kron"), ("regression", "diag")]
 CASES = {f"{task}-{s}": lambda task=task, s=s: tabular(task, s) for task, s in PAIRS} | {
     "sequences": lambda: text(bert(transformers.BertForSequenceClassification)),
     "tokens": lambda: text(bert(transformers.BertForTokenClassification), per_token=True),

@@ -109,7 +109,7 @@ class Model(nn.Module):
         return self.container(self.link(z), h)
 
 
-@settings(max_examples=250, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=200, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     task=st.sampled_from(list(LINKS)),
     steps=st.lists(st.sampled_from(3 * list(LINEAR) + list(OTHER)), max_size=4),

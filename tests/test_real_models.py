@@ -118,7 +118,7 @@ def test_hugging_face_token_classifier():
     model, labels = bert(transformers.BertForTokenClassification), (IDS % 3).where(IDS > 0, -100)
     pe = exact(model, [TEXT | {"labels": labels}])
     assert pe.predict(TEXT).epistemic.shape == (4, 5)
-    assert_matches(pe, TEXT, model, "classifier", lambda m: m(**TEXT).logits, kept=IDS > 0)
+    assert_matches(pe, TEXT, model, "classifier", lambda m: m(**TEXT).logits, kept=IDS > 0, shown=IDS > 0)
 
 
 def test_members_of_different_families_share_a_batch():

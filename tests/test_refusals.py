@@ -79,7 +79,7 @@ def spoilt(value):
         ((X * torch.nan, Y), "Member 0 .*NaN or infinity.* batch 0 of ROLE"),
         ((X, Y + 1), "batch 0 of ROLE, labels must be whole numbers from 0 to 2.*got 3"),
         ((X, Y - 1), "labels must be whole numbers from 0 to 2.*got -1"),
-        ((X, torch.full_like(Y, -100)), "Every label in ROLE is ignored|ROLE has 0 labelled rows"),
+        ((X, torch.full_like(Y, -100)), "Every label in ROLE is missing or ignored|ROLE has 0 labelled rows"),
         ([], "ROLE has (no|0 labelled) rows"),
         ((X[:0], Y[:0]), "ROLE has (no|0 labelled) rows"),
         ((X, Y[:5]), r"ROLE must have one row for each example; got shapes \[\(60, 4\), \(5,\)\]"),

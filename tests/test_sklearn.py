@@ -154,7 +154,7 @@ def test_tables_whose_order_is_in_doubt_are_refused():
     case = problem()
     estimator, y = EnsembleClassifier(case.wrap()), case.train[1].numpy()
     table = pd.DataFrame(case.train[0].numpy(), columns=list("abcd"))
-    with pytest.raises(ValueError, match="same order"):
-        estimator.fit(table, y, X_val=table[list("dcba")], y_val=y)
+    with pytest.raises(ValueError, match=r"lacks columns \['a'\]"):
+        estimator.fit(table, y, X_val=table[list("dcb")], y_val=y)
     with pytest.raises(ValueError, match="Pass classes="):
         estimator.fit(table, pd.Series(pd.Categorical.from_codes(y, ["low", "mid", "high"])))

@@ -32,7 +32,7 @@ def rewrite(path, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(tensors, description)
     text = json.dumps(description)
-    save_file(tensors, path, {"pe_wrap": text, "sha256": storage._checksum(tensors, text)})
+    save_file(tensors, path, {"pe_wrap": text, "sha256": storage.checksum(tensors, text)})
 
 
 def test_a_file_cut_short_is_refused(saved):

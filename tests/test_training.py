@@ -280,8 +280,8 @@ def test_refinement_gives_each_row_to_its_most_responsible_members(task):
 @pytest.mark.parametrize("task", TASKS)
 def test_default_refinement_is_gentle(task):
     case = problem(task)
-    pe, val = case.wrap(calibrated=True), tuple(column[:200] for column in case.val)
-    refined = refine_members(pe, case.train, val, epochs=10)
+    pe = case.wrap()
+    refined = refine_members(pe, case.train, epochs=10)
     before, after = (evaluate(e, case.test).to_dict()["test"]["plain ensemble"] for e in (pe, refined))
     metric = "rmse" if task == "regression" else "nll"
     assert after[metric] == pytest.approx(before[metric], rel=0.05)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .rows import Layout, Rows, indices, moved, take
+from .rows import Layout, Rows, indices, moved, remainder, take
 from .stacking import padded_stack
 from .windows import Window
 
@@ -85,7 +85,7 @@ class HeadFeatures:
     def places(self, rows: Rows) -> Tensor:
         """Return (rows, 2): each row's position in its example, and the number of positions there."""
         count = math.prod(self.layout.positions[1:])
-        index = indices(rows, self.mean) % count
+        index = remainder(indices(rows, self.mean), count)
         return torch.stack([index, index * 0 + count], dim=1)
 
     def copy(self) -> HeadFeatures:

@@ -74,6 +74,11 @@ def indices(rows: Rows, of: Tensor) -> Tensor:
     return torch.arange(*bounds, device=of.device)
 
 
+def remainder(numbers: Tensor, divisor: int) -> Tensor:
+    """Return `numbers % divisor` in steps that export to ONNX when the divisor is a dynamic size."""
+    return numbers - numbers // divisor * divisor
+
+
 def sampled(count: int, most: int) -> Rows:
     """Select at most so many rows, evenly spaced."""
     return ALL if count <= most else torch.linspace(0, count - 1, most, dtype=torch.float64).long()

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .rows import remainder
+
 Sizes = tuple[int, ...]
 
 
@@ -25,7 +27,7 @@ class Window(NamedTuple):
         index = (rows // math.prod(self.outputs))[:, None]
         inside = torch.ones_like(index, dtype=torch.bool)
         for axis, (size, count, kernel, stride, padding, dilation) in enumerate(zip(*self[:6], strict=True)):
-            position = (rows // math.prod(self.outputs[axis + 1 :]) % count)[:, None]
+            position = remainder(rows // math.prod(self.outputs[axis + 1 :]), count)[:, None]
             offsets = torch.arange(kernel, device=rows.device) * dilation - padding
             at, step = (position - offsets, stride) if self.transposed else (position * stride + offsets, 1)
             hit, at = (at >= 0) & (at < size * step) & (at % step == 0), at.clamp(0, size * step - 1) // step

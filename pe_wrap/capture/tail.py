@@ -160,7 +160,7 @@ class Tail:
         flat, numbered = (self._run(head, base * each) - self._offset(head) for each in (numbers**0, numbers))
         sizes = flat.nan_to_num(0, 0, 0).abs()
         columns, whole = sizes.amax(0).nonzero()[:, 0], bool(sizes.amax(0).all())
-        if not len(columns) or not (whole or len(flat) == self._inputs):
+        if not len(columns) or not (whole or len(flat) <= self._inputs):
             return None
         row = sizes[:, columns].amin(1).argmax()
         units, scale = (numbered[row] / flat[row])[columns].round() - 1, torch.ones_like(flat[row])

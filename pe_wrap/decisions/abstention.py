@@ -18,6 +18,8 @@ _THRESHOLDS = np.unique(np.append(1 / (1 + np.exp(np.linspace(-16, 10, 1041))), 
 """From the strictest to 0. They are fixed before any row is seen."""
 _STARTS = {1 / 256: 0.02, 1 / 32: 0.03, 1 / 8: 0.05, 1 / 2: 0.15, 1: 0.35, 2: 0.25, 4: 0.1, 8: 0.03, np.inf: 0.02}
 """Where the tests start, as 1 − threshold over `max_error`, and the share of the risk that each start gets."""
+_SPENT = 0.75
+"""The share of the allowed risk that the tests use. The margin costs well under a point of coverage."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def certified_threshold(scores: np.ndarray, wrong: np.ndarray, max_error: float,
     np.add.at(shares, starts, list(_STARTS.values()))
     found, risk = 2.0, 0.0
     for threshold, chance, share in zip(_THRESHOLDS, binom.cdf(errors, answered, max_error), shares, strict=True):
-        risk += share * (1 - confidence)
+        risk += _SPENT * share * (1 - confidence)
         found, risk = (float(threshold), risk) if risk and chance <= risk else (found, 0.0)
     return found
 
