@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_LEVELS = (0.8, 0.95, 0.99)
+_LEVELS = (0.8, 0.95, 0.99, 0.999)
 _FOREIGN_SHARES = (0.01, 0.05, 0.25)
 _SETTLING = 100
 
@@ -25,10 +25,11 @@ class Bets(NamedTuple):
     """The chance that the bet is on."""
 
     @classmethod
-    def of(cls, knots: Sequence[Tensor], risk: float) -> "Bets":
+    def of(cls, knots: Sequence[Tensor], risk: float, worth: float) -> "Bets":
         """Take each rank's values at held-out rows, k / (n + 1) from k = 1 on. Some bound fails with at most `risk`.
 
         Ranks among n rows are off by about 1/√n, always the same way, so a bet against their nominal rate would win.
+        Those rows also shaped the score that ranks them, so each counts as only `worth` of an independent one.
         """
         from scipy.stats import beta
 
@@ -37,7 +38,9 @@ class Bets(NamedTuple):
         )
         places = torch.stack([1 / own[:1] for own in knots]).round()
         below = (thresholds * places).round()
-        bounds = torch.from_numpy(beta.isf(risk / thresholds.numel(), places - below, below)).clamp(max=1 - 1e-9)
+        bounds = torch.from_numpy(beta.isf(risk / thresholds.numel(), worth * (places - below), worth * below)).clamp(
+            max=1 - 1e-9
+        )
         thresholds, bounds = (values.repeat_interleave(len(_FOREIGN_SHARES), dim=1) for values in (thresholds, bounds))
         return cls(thresholds, bounds, bounds + (1 - bounds) * bounds.new_tensor(_FOREIGN_SHARES * len(_LEVELS)))
 

@@ -55,7 +55,7 @@ class Monitor:
         rank = novelty.rank if whole or novelty.examples is None else novelty.examples.rank
         self._names = [signal.name for signal in novelty.signals]
         knots = [rank[1, :-1], *(-(-signal.surprise[1, :-1]).expm1() for signal in novelty.signals)]
-        self._bets = Bets.of(knots, self._false_alarm / 2)
+        self._bets = Bets.of(knots, self._false_alarm / 2, 1 / 3 if state.fitted.cross_fitted else 1 / 2)
         # The positions of one example are not independent, so their signals can explain an alarm but not raise it.
         shares = torch.tensor([len(self._names), *[whole] * len(self._names)], dtype=torch.float64)
         self._log_shares = (shares / shares.sum() / self._bets.bounds.shape[1]).log()[:, None]

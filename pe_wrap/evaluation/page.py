@@ -39,7 +39,7 @@ def page(report: Report) -> str:
 
 
 def _plots(report: Report) -> Iterator[tuple[str, Callable[..., Any]]]:
-    yield "What was promised against what came true. The diagonal is right.", partial(figures.reliability, report)
+    yield "What was promised against what came true, equal on the diagonal.", partial(figures.reliability, report)
     yield "The error if only the surest rows are answered.", partial(figures.risk_coverage, report)
     if report._shifted:
         yield "The NLL under each shift. Lower is better.", partial(figures.shift, report)
