@@ -42,7 +42,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     plt.close("all")
 
 
-def test_the_quick_start_runs_from_a_wheel_and_prints_the_readmes_report(tmp_path):
+def test_the_quick_start_runs_from_a_wheel_and_prints_what_the_readme_shows(tmp_path):
     shutil.copytree(ROOT / "pe_wrap", tmp_path / "source" / "pe_wrap")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "source")
