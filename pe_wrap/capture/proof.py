@@ -53,6 +53,10 @@ class Proof:
                 causes.append(f"the layer {layer.name!r} does not explain the output: {error}")
             if len(causes) == _FAILURES:
                 break
+        # A single unit that is mixed into the outputs of a layer that failed would pass them off as positions.
+        if causes:
+            axes = {layer: root.call.features.ndim - 1 for layer, root in self._tape.roots.items()}
+            found = [one for one in found if one.head.position_axes <= axes[one.head.parts[0].layer]]
         if not found:
             raise Unexplained(causes[0] if causes else f"the layer {self._layers[0].name!r} does not move the output")
         # An adapter such as LoRA adds its own branch to the layer that it wraps.
