@@ -71,13 +71,10 @@ class Taps:
 
     def see(self, func: Function, args: Any, kwargs: Any, result: Any) -> None:
         """Look at a call of one of `TAPPED`."""
-        given = (
-            []
-            if not self._waiting
-            else args[:2]
-            if func in KINDS and len(args) > 1 and func is not torch.addmm
-            else tensors((args, kwargs))
-        )
+        if not self._waiting:
+            return
+        direct = func in KINDS and len(args) > 1 and func is not torch.addmm
+        given = args[:2] if direct else tensors((args, kwargs))
         for tap in [tap for tensor in given for tap in self._waiting.pop(id(tensor), ()) if tap not in self.readings]:
             values = plain(result if func is F.embedding else given[func is torch.addmm])
             if (

@@ -19,17 +19,17 @@ def as_loader(data: Any, batch_size: int, collate: Collate | None, ndim: int | N
     `ndim` is the number of axes of a batch's first input, if that is known.
     """
     if is_dataset(data):
-        return DataLoader(data, batch_size, collate_fn=_Collator(collate))
+        return DataLoader(data, batch_size, collate_fn=Collator(collate))
     if isinstance(data, tuple) and len(data) == 2 and _are_rows(*data, collate):
         columns = [list(column.to_numpy() if hasattr(type(column), "to_numpy") else column) for column in data]
-        return DataLoader(list(zip(*columns, strict=True)), batch_size, collate_fn=_Collator(collate, paired=True))  # type: ignore[arg-type]
+        return DataLoader(list(zip(*columns, strict=True)), batch_size, collate_fn=Collator(collate, paired=True))  # type: ignore[arg-type]
     if is_text(data) and collate:
         data = [data] if isinstance(data, str) else list(data)
     if not isinstance(data, list) or not data:
         return data
     axes = first_ndim(data[0])
     single = (axes is None or axes != ndim) if collate else _is_numbers(data[0]) or axes == (ndim or 0) - 1
-    return DataLoader(data, batch_size, collate_fn=_Collator(collate)) if single else data  # type: ignore[arg-type]
+    return DataLoader(data, batch_size, collate_fn=Collator(collate)) if single else data  # type: ignore[arg-type]
 
 
 def is_dataset(data: Any) -> bool:
@@ -58,7 +58,9 @@ def first_ndim(value: Any) -> int | None:
 
 
 @dataclass(frozen=True)
-class _Collator:
+class Collator:
+    """Makes one batch of examples: with a function, with a tokenizer, or by default."""
+
     given: Collate | None
     paired: bool = False
     """Whether each example is an input and its target, of which `given` sees only the first."""
@@ -67,7 +69,7 @@ class _Collator:
         first, tokenizer = examples[0], hasattr(self.given, "tokenize") and hasattr(self.given, "pad")
         if self.paired or (tokenizer and isinstance(first, tuple | list) and not isinstance(first[-1], str)):
             inputs, targets = zip(*examples, strict=True)
-            return _Collator(self.given)(list(inputs)), _Collator(None)(list(targets))
+            return Collator(self.given)(list(inputs)), Collator(None)(list(targets))
         if tokenizer:
             return _tokenised(self.given, examples)
         if self.given is not None:

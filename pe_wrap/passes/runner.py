@@ -19,7 +19,7 @@ from ..capture.source import Source
 from ..data.batches import batches
 from ..data.calls import Call, Collate, Unpack
 from ..data.columns import aligned
-from ..data.examples import is_text
+from ..data.examples import Collator, is_text
 from ..data.indexed import Indexed
 from ..predictive.gaussians import Gaussians
 from ..predictive.mixture import Mixture
@@ -61,9 +61,7 @@ class Runner:
         items, total = batches(data, options.batch_size, name, self.collate, ndim)
         for number, item in enumerate(with_progress(items, name, total, self.progress)):
             if self.collate and is_text(item):
-                (item,) = batches([item] if isinstance(item, str) else list(item), len(item) or 1, name, self.collate)[
-                    0
-                ]
+                item = Collator(self.collate)([item] if isinstance(item, str) else list(item))
             call, targets = self.sources[0].signature.split(item, self.unpack, fit.inputs if fit else 1)
             extras = self.unpack is None and isinstance(item, tuple | list) and len(item) > len(call.args) + 1
             columns = columns.completed(call, targets)

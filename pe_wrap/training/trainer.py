@@ -46,10 +46,6 @@ class Trainer:
     trained: bool = False
     """Whether the weights that it starts from compete with those of its epochs."""
 
-    def loss_on(self, data: Any, model: nn.Module) -> float:
-        """Return the mean loss over `data`."""
-        return replace(self, val_data=data)._held_out_loss(model)
-
     def __call__(self, model: nn.Module, loader: DataLoader[Any]) -> None:
         label = self.runner.of(self.probed)[0].label
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -60,7 +56,11 @@ class Trainer:
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * len(loader))
         best_loss, best_epoch, best_state, first_loss = math.inf, 0, None, math.inf
         if self.trained and self.val_data is not None:
-            best_loss, best_epoch, best_state = self._held_out_loss(model), -1, copy.deepcopy(model.state_dict())
+            best_loss, best_epoch, best_state = (
+                self.loss_on(self.val_data, model),
+                -1,
+                copy.deepcopy(model.state_dict()),
+            )
         for epoch in with_progress(range(epochs), label, epochs, self.runner.progress):
             model.train()
             losses = []
@@ -79,7 +79,7 @@ class Trainer:
                     "learning_rate, standardise the inputs and targets, or pass your own train=."
                 )
             if self.val_data is not None:
-                if (held_out := self._held_out_loss(model)) < best_loss:
+                if (held_out := self.loss_on(self.val_data, model)) < best_loss:
                     best_loss, best_epoch, best_state = held_out, epoch, copy.deepcopy(model.state_dict())
                 elif epoch - best_epoch >= max(5, epochs // 5):
                     break
@@ -88,9 +88,11 @@ class Trainer:
             model.load_state_dict(best_state)
 
     @torch.no_grad()
-    def _held_out_loss(self, model: nn.Module) -> float:
-        losses, rows, _ = [], 0, model.eval()
-        for batch in replace(self.runner, progress=False).batches(self.probed, self.val_data, "val_data"):
+    def loss_on(self, data: Any, model: nn.Module) -> float:
+        """Return the mean loss over `data`."""
+        model.eval()
+        losses, rows = [], 0
+        for batch in replace(self.runner, progress=False).batches(self.probed, data, "val_data"):
             size = common_length(target_tensor(batch.targets)) or 1
             losses.append(size * self._loss(batch.call, batch.targets, torch.ones(size)))
             rows += size
