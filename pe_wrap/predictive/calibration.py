@@ -51,7 +51,7 @@ def calibrate(
         plain = replace(before.scaling, spread=0.0)
         own = [own_probs(first.task, plain(_plain(sample.moments)), weights) for sample in samples]
         search = Search([(*sample[:2], probs) for sample, probs in zip(samples, own, strict=True)], weights, plain)
-        calibration = replace(calibration, wide=search.widest((1 + _NOVELTY_SLACK) * search.nll(plain), WIDEST))
+        calibration = replace(calibration, wide=search.widest((1 + _NOVELTY_SLACK) * search.plain_nll, WIDEST))
 
     def signals(some: Sequence[Sample]) -> dict[str, Tensor]:
         mixtures = [(Mixture(sample.gaussians, weights, calibration), sample.moments) for sample in some]
@@ -90,7 +90,7 @@ def _with_targets(samples: Sequence[Sample], weights: Tensor, calibration: Calib
         search = Search(parts, weights, plain)
         # A slack is measured from temperature scaling, since from T = 1 an over-confident ensemble would spend it on
         # noise. But a bias that gains much must not be given back.
-        best = search.nll(plain)
+        best = search.plain_nll
         scaled = min(search.nll(unbiased), (1 + _NOVELTY_SLACK) * best)
         limits = ((1 + _SLACK) * best, 1.0) if recipe.nll_slack is None else ((1 + recipe.nll_slack) * scaled, WIDEST)
         scaling, wide = search.widest(*limits), search.widest((1 + _NOVELTY_SLACK) * scaled, WIDEST)

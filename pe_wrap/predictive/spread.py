@@ -16,6 +16,7 @@ from .temperature import penalty
 
 WIDEST = 30.0
 _NARROWEST = 1e-5
+_STRIDE, _NEAR = 1.5, 0.008
 _ROWS, _POINTS, _ENTRIES, _MAX_ENTRIES = 2000, 40, 2**23, 2**27
 """Beyond `_ENTRIES` deviations the search uses fewer rows and points, down to these."""
 
@@ -41,6 +42,7 @@ class Search:
                 self._parts.append((gaussians.draws(moments.select(rows), sampler), targets[rows]))
         self._rows = sum(len(targets) for _, targets in self._parts)
         self._tried: dict[float, tuple[Scaling, float]] = {}
+        self.plain_nll = self.nll(plain)
 
     def widest(self, nll: float, limit: float) -> Scaling:
         """Return the largest spread up to `limit` whose NLL is at most `nll`, with the temperature that suits it."""
@@ -49,20 +51,26 @@ class Search:
         def excess(log_spread: float) -> float:
             if log_spread not in self._tried:
                 self._tried[log_spread] = self._with_best_temperature(math.exp(log_spread))
-            return math.log((self._tried[log_spread][1] + 1e-12) / (nll + 1e-12))
+            # The aim is just inside the limit, and anything as near to it as that counts as a hit.
+            miss = self._rise(self._tried[log_spread][1]) - self._rise(nll) + _NEAR
+            return miss if abs(miss) > _NEAR else 0.0
 
         # Bracket the boundary in steps from a spread of 1, then close in on it.
         low, lowest, highest = 0.0, math.log(_NARROWEST), math.log(limit)
         while excess(low) <= 0 and low < highest:
-            low = min(low + 1, highest)
+            low = min(low + _STRIDE, highest)
         high = low
         while excess(low) > 0 and low > lowest:
-            high, low = low, max(low - 1, lowest)
+            high, low = low, max(low - _STRIDE, lowest)
         if excess(low) > 0:
             return self._plain
         if low < high:
             excess(brentq(excess, low, high, xtol=1e-2))
         return self._tried[max(tried for tried in self._tried if low <= tried <= high and excess(tried) <= 0)][0]
+
+    def _rise(self, nll: float) -> float:
+        """Return about the log of the rise over the plain NLL, which is close to linear in the log of the spread."""
+        return math.asinh((nll - self.plain_nll) / (1e-3 * self.plain_nll + 1e-12))
 
     def _with_best_temperature(self, spread: float) -> tuple[Scaling, float]:
         """Search within a factor of 2 of the plain ensemble's by Newton's steps, and return the NLL too."""

@@ -1,7 +1,9 @@
 """The temperature and the bias that suit the plain ensemble, each held back as far as the rows demand."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,9 @@ _BIAS_PRIORS = (10.0, 2.0, 0.5, 0.2, 0.1)
 """The standard deviations among which the evidence chooses."""
 _BAR = 1.0
 """The nats by which a bias must raise the evidence."""
+_PRECISION = {"gtol": 1e-2}
+"""A hundredth of a standard error."""
+_LIMITING = threading.Lock()
 
 
 def penalty(log_temperature: Tensor) -> Tensor:
@@ -33,44 +38,81 @@ def fit_scaling(
     """Fit to the members' (N, B, C) logits and the (B, C) targets. Return the result, then the one without a bias."""
     device = with_float64(mean.device)
     dtype = torch.float64 if mean.numel() < 2**20 else mean.dtype
-    mean, weights, targets = (tensor.to(device).to(dtype) for tensor in (mean, weights, targets))
-    zeros, bounds = mean.new_zeros(1, 1, 1, 1), [(-_LIMIT, _LIMIT)]
-
-    def draws(log_temperature: Tensor, bias: Tensor) -> Draws:
-        return Draws(mean * (-log_temperature).exp().to(mean) + bias.to(mean), zeros)
-
-    def nll(log_temperature: Tensor, bias: Tensor) -> Tensor:
-        return task.nll(draws(log_temperature, bias), weights, targets).sum(1).cpu().double().sum()
-
-    def with_temperature(bias: Tensor, start: Tensor) -> tuple[Tensor, float]:
-        return _minimise(lambda x: nll(x[0], bias) + penalty(x[0]), start[None], bounds)
-
-    none = torch.zeros(targets.shape[1], dtype=torch.float64)
-    # The prior makes a shallow dip at T = 1, so the search starts from a grid.
-    grid = torch.linspace(-_LIMIT, _LIMIT, 19, dtype=torch.float64)
-    (plain,), loss = with_temperature(none, min(grid, key=lambda t: nll(t, none) + penalty(t)))
-    best, seen = (loss - _BAR, plain, none), ((targets.nanmean(0) > 0) & (targets.nanmean(0) < 1)).cpu()
-    log_temperature, bias = plain.clamp(max=0), none
-    # Each prior starts from the result of the wider one. The first round finds an offset that hides a far temperature.
-    curvature = (targets.nansum(0) * (1 - targets.nanmean(0))).nan_to_num().cpu().double()
-    for round_, prior in enumerate((_BIAS_PRIORS[0], *_BIAS_PRIORS) if class_bias and seen.any() else ()):
-        steps = F.pad((curvature + prior**-2).rsqrt(), (1, 0), value=len(targets) ** -0.5)
-
-        def objective(x: Tensor, steps: Tensor = steps, prior: float = prior, held: bool = round_ > 0) -> Tensor:
-            t, b = x[0] * steps[0], x[1:] * steps[1:]
-            return nll(t, b) + held * penalty(t) + (b / prior).square().sum() / 2
-
-        limits = [(-_LIMIT / float(steps[0]), _LIMIT / float(steps[0])), *[(-math.inf, math.inf)] * len(bias)]
-        found, loss = _minimise(objective, torch.cat([log_temperature[None], bias]) / steps, limits)
-        log_temperature, bias = found[0] * steps[0], found[1:] * steps[1:]
-        probs = own_probs(task, draws(log_temperature, bias), weights)
-        # Laplace's approximation of the evidence, with a diagonal Hessian.
-        loss += float(((probs * (1 - probs) * ~targets.isnan()).sum(0) * prior**2).log1p().sum()) / 2
-        best = (loss, log_temperature, bias) if round_ and loss < best[0] else best
-    _, log_temperature, bias = best
+    rows = _Rows(task, *(tensor.to(device).to(dtype) for tensor in (mean, weights, targets)))
+    best = plain = rows.without_bias()
+    shares = rows.targets.nanmean(0).cpu()
+    seen = (shares > 0) & (shares < 1)
+    if class_bias and seen.any():
+        # A first round without the temperature's prior finds an offset that hides a far temperature.
+        start = rows.fitted(plain.log_temperature.clamp(max=0), plain.bias, math.nan)
+        found, bar = rows.with_bias(start, _BIAS_PRIORS[0], held=False), plain.loss - _BAR
+        for prior in _BIAS_PRIORS:
+            found = rows.with_bias(found, prior, held=True)
+            # Laplace's approximation of the evidence, with a diagonal Hessian.
+            loss = found.loss + float((found.curvature * prior**2).log1p().sum()) / 2
+            if loss < bar:
+                best, bar = found, loss
     # A softmax would push down the classes without a row if the others rose together.
-    bias = torch.where(seen, bias - bias[seen].mean() if task.coupled else bias, 0.0)
-    return Scaling(0.0, float(log_temperature.exp()), bias if bias.any() else None), Scaling(0.0, float(plain.exp()))
+    bias = torch.where(seen, best.bias - best.bias[seen].mean() if task.coupled else best.bias, 0.0)
+    temperature, unbiased = float(best.log_temperature.exp()), float(plain.log_temperature.exp())
+    return Scaling(0.0, temperature, bias if bias.any() else None), Scaling(0.0, unbiased)
+
+
+class _Fitted(NamedTuple):
+    """A temperature and a (C,) bias, in float64 on the CPU."""
+
+    log_temperature: Tensor
+    bias: Tensor
+    loss: float
+    """The NLL, summed over the rows, plus −log of the priors."""
+    curvature: Tensor
+    """(C,): about the NLL's second derivative in each entry of the bias."""
+
+
+class _Rows(NamedTuple):
+    task: Task
+    mean: Tensor
+    weights: Tensor
+    targets: Tensor
+
+    def without_bias(self) -> _Fitted:
+        none = torch.zeros(self.targets.shape[1], dtype=torch.float64)
+
+        def loss(log_temperature: Tensor) -> Tensor:
+            return self._nll(log_temperature[0], none) + penalty(log_temperature[0])
+
+        # The prior makes a shallow dip at T = 1, so the search starts from a grid.
+        grid = torch.linspace(-_LIMIT, _LIMIT, 19, dtype=torch.float64)[:, None]
+        (found,), lowest = _minimise(loss, min(grid, key=loss), [(-_LIMIT, _LIMIT)])
+        return self.fitted(found, none, lowest)
+
+    def with_bias(self, start: _Fitted, prior: float, held: bool) -> _Fitted:
+        """Give the bias a prior with this standard deviation, and the temperature its own if it is `held`."""
+        # In these units the loss is about as steep in every direction.
+        units = F.pad((start.curvature + prior**-2).rsqrt(), (1, 0), value=len(self.targets) ** -0.5)
+
+        def loss(point: Tensor) -> Tensor:
+            log_temperature, bias = point[0] * units[0], point[1:] * units[1:]
+            total = self._nll(log_temperature, bias) + (bias / prior).square().sum() / 2
+            return total + penalty(log_temperature) if held else total
+
+        limit = _LIMIT / float(units[0])
+        bounds = [(-limit, limit), *[(-math.inf, math.inf)] * len(start.bias)]
+        found, lowest = _minimise(loss, torch.cat([start.log_temperature[None], start.bias]) / units, bounds)
+        return self.fitted(found[0] * units[0], found[1:] * units[1:], lowest)
+
+    def fitted(self, log_temperature: Tensor, bias: Tensor, loss: float) -> _Fitted:
+        probs = own_probs(self.task, self._draws(log_temperature, bias), self.weights)
+        curvature = (probs * (1 - probs) * ~self.targets.isnan()).sum(0)
+        return _Fitted(log_temperature, bias, loss, curvature.cpu().double())
+
+    def _draws(self, log_temperature: Tensor, bias: Tensor) -> Draws:
+        mean = torch.addcmul(bias.to(self.mean), self.mean, (-log_temperature).exp().to(self.mean))
+        return Draws(mean, mean.new_zeros(1, 1, 1, 1))
+
+    def _nll(self, log_temperature: Tensor, bias: Tensor) -> Tensor:
+        terms = self.task.nll(self._draws(log_temperature, bias), self.weights, self.targets)
+        return terms.sum(1).cpu().double().sum()
 
 
 def own_probs(task: Task, draws: Draws, weights: Tensor) -> Tensor:
@@ -83,11 +125,14 @@ def _minimise(
 ) -> tuple[Tensor, float]:
     """Return a smooth function's lowest point within `bounds`, as a float64 vector, and its value there."""
     from scipy.optimize import minimize
+    from threadpoolctl import threadpool_limits
 
     def with_gradient(point: object) -> tuple[float, object]:
         with torch.enable_grad():
             value = function(x := torch.tensor(point, requires_grad=True))
             return value.item(), torch.autograd.grad(value, x)[0].numpy()
 
-    found = minimize(with_gradient, start.numpy(), jac=True, method="L-BFGS-B", bounds=bounds, options={"gtol": 1e-3})
+    # SciPy's idle threads spin, and would slow torch's to a quarter. The limit is global, so callers take turns.
+    with _LIMITING, threadpool_limits(1, "blas"):
+        found = minimize(with_gradient, start.numpy(), jac=True, method="L-BFGS-B", bounds=bounds, options=_PRECISION)
     return torch.from_numpy(found.x), float(found.fun)
