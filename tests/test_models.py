@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.capture import tail
+from pe_wrap.capture import reading, tail
 
 from . import oracle
 from .oracle import assert_close, assert_matches
@@ -190,6 +190,7 @@ def segmenter(outputs, *after):
 @pytest.mark.parametrize(("task", "outputs"), [("classification", 3), ("binary", 1), ("regression", 2)])
 def test_a_head_on_every_pixel(task, outputs, mode, sparse, monkeypatch):
     monkeypatch.setattr(tail, "_DENSE_ENTRIES", 0 if sparse else 10**9)
+    monkeypatch.setattr(reading, "_PRECISE_ENTRIES", 0 if sparse else 10**9)
     model = segmenter(outputs, *([nn.Upsample(size=(7, 5), mode=mode)] if mode else []))
     x = torch.randn(2, 2, 9, 6)
     shape = model(x).shape
@@ -199,6 +200,14 @@ def test_a_head_on_every_pixel(task, outputs, mode, sparse, monkeypatch):
     assert_matches(pe, x, model, "2", lambda m: m(x.double()).movedim(1, -1), task, kept, axis=1)
     assert pe.sample(x, 2).shape == (2, *shape)
     assert (pe.features(x)._batches[0][0].mixing is not None) == (sparse and mode is not None)
+
+
+def test_upsampling_is_traced_back_in_float32_among_millions_of_positions():
+    model = nn.Sequential(nn.Conv1d(4, 1, 1), nn.Upsample(scale_factor=2, mode="linear"))
+    pe, x = exact(model, (torch.randn(4, 4, 9), torch.randn(4, 1, 18))), torch.randn(64, 4, 2**16)
+    found, last = pe.features(x)._batches[0][0], slice(-(2**17), None)
+    assert found.mixing is not None
+    torch.testing.assert_close(found.inputs(last)[:, :4], model[1](x[-1:])[0].T, atol=1e-5, rtol=0)
 
 
 def test_a_convolution_as_the_head_of_a_classifier():

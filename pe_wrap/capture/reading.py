@@ -17,6 +17,9 @@ from .source import Source
 from .tail import SAME, Tail
 from .tape import Tape
 
+_PRECISE_ENTRIES = 2**22
+"""Larger outputs are not replayed in float64, which would double the memory. The probe has done that on a few rows."""
+
 
 def read(source: Source, output: Any, tape: Tape, head: Head, routes: Sequence[str] | None = None) -> HeadFeatures:
     """Return the features, or raise `Unexplained`. `routes` are for tracing; see `Tail.features`."""
@@ -98,8 +101,10 @@ def _through_steps(
     tape: Tape, head: Head, result: Tensor, shape: torch.Size, routes: Sequence[str] | None
 ) -> HeadFeatures:
     traced = routes is not None
+    # A runtime for exported graphs may lack the float64 version of a step.
+    precise = not traced and result.numel() <= _PRECISE_ENTRIES
     *others, last = (
-        Tail(tape, part, result, shape, traced).features(
+        Tail(tape, part, result, shape, traced, precise).features(
             replace(head, parts=(part,), plain=head.plain and not traced), routes[index] if routes else None
         )
         for index, part in enumerate(head.parts)

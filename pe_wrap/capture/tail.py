@@ -41,12 +41,14 @@ _LINKS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {
 class Tail:
     """One batch's steps after one part of a head. Its methods take a head that has this part alone."""
 
-    def __init__(self, tape: Tape, part: Part, result: Tensor, shape: torch.Size, traced: bool = False) -> None:
+    def __init__(
+        self, tape: Tape, part: Part, result: Tensor, shape: torch.Size, traced: bool = False, precise: bool = True
+    ) -> None:
+        """If `precise`, the steps are replayed in float64, and otherwise in the model's own precision."""
         root = tape.roots[part.layer]
         self._call, self._output, self._traced = root.call, root.output, traced
         self._result, self._shape = plain(result).reshape(shape).to(root.output.device), shape
-        # A runtime for exported graphs may lack the float64 version of a step.
-        dtype = at_least_float32(result.dtype) if traced else widest(root.output.device)
+        dtype = widest(root.output.device) if precise else at_least_float32(result.dtype)
         if (replay := tape.replayer(part.layer, result, dtype)) is None:
             raise Unexplained("the output is not computed from it")
         self._replay, self._plain, self.names = replay, tape.is_output(part.layer, result), replay.names
@@ -146,7 +148,9 @@ class Tail:
 
     @cached_property
     def _at_zero(self) -> Tensor:
-        return self._replayed(self._values.new_zeros(1, self._values.shape[1]), self._units)
+        """What the steps add. That is mostly nothing, which then takes no memory."""
+        offset = self._replayed(self._values.new_zeros(1, self._values.shape[1]), self._units)
+        return offset if self._traced or offset.count_nonzero() else offset.new_zeros(()).expand_as(offset)
 
     def _random(self, rows: int, columns: int, seed: int) -> Tensor:
         """Return fixed values between 1 and 2."""
@@ -186,12 +190,11 @@ class Tail:
         part, pushed = head.parts[0], []
         gain, count = 2.0**20, len(part.columns or range(head.outputs))  # A large offset would swallow digits.
         for some in columns.to(self._replay.dtype).split(count, dim=1):
-            values = self._replayed(F.pad(some, (0, count - some.shape[1])) * gain, part.units)
             own = list(part.columns[: some.shape[1]]) if part.columns else slice(some.shape[1])
-            response = (as_rows(values, head.axis)[:, own] - self._offset(head)[:, own]) / gain
-            pushed.append(
-                (response / response.new_tensor([head.scale])[:, own] if head.scale else response).to(columns.dtype)
-            )
+            values = F.pad(some, (0, count - some.shape[1])) * gain
+            response = as_rows(self._replayed(values, part.units), head.axis)[:, own] - self._offset(head)[:, own]
+            response /= gain * response.new_tensor([head.scale])[:, own] if head.scale else gain
+            pushed.append(response.to(columns.dtype))
         return torch.cat(pushed, dim=1)
 
     def _pushed_features(self, head: Head, source: Tensor) -> Tensor:
@@ -221,12 +224,20 @@ class Tail:
         return SELECTED if self._agree(pushed, gain * values[self._selection(head)], offset) else MIXED
 
     def _selection(self, head: Head) -> Tensor:
-        """Return the position that each output would read if it read one. Two digits keep float32 exact."""
-        numbers = torch.arange(self._inputs, device=self._output.device)
-        digits = torch.stack([numbers * 0 + 1, numbers % 1024, numbers // 1024], dim=1).to(self._replay.dtype)
-        pushed = self._push(head, digits)
-        low, high = (pushed[:, 1:] / pushed[:, :1]).nan_to_num(0, 0, 0).round().long().unbind(1)
-        return (1024 * high + low).clamp(0, self._inputs - 1)
+        """Return the position that each output would read if it read one."""
+        return self._located(head, self._output.new_ones(self._inputs, 1, dtype=self._replay.dtype))[0][:, 0]
+
+    def _located(self, head: Head, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Return which position of each group an output reads, if it reads just one, and with what weight.
+
+        `groups` is (layer's rows, k) of zeros and ones. Pushing it gives the weights, and pushing it times the
+        positions' numbers tells which. Those go as two digits, which keeps float32 exact.
+        """
+        numbers = torch.arange(self._inputs, device=groups.device)[:, None]
+        columns = torch.cat([groups, groups * (numbers % 1024), groups * (numbers // 1024)], dim=1)
+        weights, *digits = self._push(head, columns).chunk(3, dim=1)
+        low, high = ((digit / weights).nan_to_num_(0, 0, 0).round_().int() for digit in digits)
+        return low.add_(high, alpha=1024).clamp_(0, self._inputs - 1).long(), weights.contiguous()
 
     def _agree(self, found: Tensor, expected: Tensor, magnitude: Tensor) -> bool:
         """Compare up to the rounding of terms of size `magnitude`. Rows that a NaN input spoilt are left out."""
@@ -257,8 +268,7 @@ class Tail:
     def _sparse_map(self, head: Head, width: int) -> tuple[Tensor, Tensor] | None:
         """Recover a P that mixes only nearby positions, as upsampling does, from a few replays.
 
-        Positions are coloured like a tiling. Once no output reads two positions of one colour, pushing a colour's
-        indicator gives its weight in each output, and pushing it times the position's number tells which position.
+        Positions are coloured like a tiling, which grows until no output reads two positions of one colour.
         """
         numbers, positions = torch.arange(self._inputs, device=self._output.device), self._positions
         probe = self._random(self._inputs, 1, seed=4)
@@ -270,10 +280,8 @@ class Tail:
             indicators = F.one_hot(colours).to(probe.dtype)
             if indicators.shape[1] > width:
                 break
-            weights = self._push(head, indicators)
-            index = (self._push(head, indicators * numbers[:, None]) / weights).nan_to_num(0, 0, 0)
-            index = index.round().long().clamp(0, self._inputs - 1)
-            found = (weights * probe[index, 0]).sum(1, keepdim=True)
+            index, weights = self._located(head, indicators)
+            found = F.embedding_bag(index, probe, per_sample_weights=weights, mode="sum")
             if self._agree(found, expected, self._own(head, self._offset(head))[:, :1].abs()):
                 return index, weights
         return None

@@ -11,7 +11,10 @@ class Targets(NamedTuple):
     """A batch's targets in one form, whatever form they came in."""
 
     values: Tensor
-    """(B, C): class probabilities, label probabilities or real values. NaN is an output without a label."""
+    """(B, C): class probabilities, label probabilities or real values. NaN is an output without a label.
+
+    One-hot rows are bytes, since those of a large image would otherwise take as much memory as its logits.
+    """
     ignored: Tensor
     """(B,): the rows that do not count."""
 
