@@ -45,7 +45,7 @@ class HeadFeatures:
     masked: bool = False
     """Whether an `attention_mask` says so, which holds whatever the labels are."""
     missing: Tensor | None = None
-    """(examples,): whose inputs hold NaN."""
+    """(examples,): whose inputs hold NaN. Only the first member says."""
 
     @property
     def width(self) -> int:

@@ -31,4 +31,5 @@ def folded(values: Tensor, width: int) -> Tensor:
     """Narrow the last axis to at most `width`, by adding each further entry to those in turn."""
     if values.shape[-1] <= width:
         return values
-    return F.pad(values, (0, -values.shape[-1] % width)).unflatten(-1, (-1, width)).sum(-2)
+    whole = F.pad(values, (0, short)) if (short := -values.shape[-1] % width) else values
+    return torch.unflatten(whole, -1, (-1, width)).sum(-2)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cached_property
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -63,10 +62,12 @@ class Source:
     @property
     def first_weight(self) -> Tensor:
         """The tensor whose device and type the inputs follow."""
-        tensors = chain(self.model.parameters(), self.model.buffers())
-        return next(
-            (tensor for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1), torch.empty(0)
-        )
+        for kind in ("_parameters", "_buffers"):
+            for module in self.model.modules():
+                for tensor in getattr(module, kind).values():
+                    if tensor is not None and tensor.is_floating_point() and tensor.itemsize > 1:
+                        return tensor
+        return torch.empty(0)
 
     def unchanged_modules(self, fingerprint: Fingerprint, head: Head) -> list[nn.Module]:
         """Return the model's modules after comparing a sample of its weights."""

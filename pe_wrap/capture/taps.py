@@ -84,7 +84,8 @@ class Taps:
                 or is_vmapped(values)
             ):
                 continue
-            values, rows = values.movedim(TAPPED[func], -1).movedim(tap.batch_axis, 0), self._rows()
+            values, rows = values if TAPPED[func] == -1 else values.movedim(1, -1), self._rows()
+            values = values.transpose(0, 1) if tap.batch_axis else values
             if values.shape[0] != rows:
                 if values.shape[0] % rows:
                     continue

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import logging
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -116,7 +117,10 @@ def _converted(graph: _Graph, call: Call, suffix: str) -> Callable[[Path], objec
         ["input"] if len(tensors(call)) == 1 else [f"input_{i}" for i in range(len(tensors(call)))]
     )
     outputs = list(program.call_spec.out_spec.context)
-    converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    faster: dict[Any, Any] = {torch.ops.aten.exp2.default: _exp2}
+    converted = torch.onnx.export(
+        program, input_names=inputs, output_names=outputs, custom_translation_table=faster, verbose=False
+    )
     assert converted is not None
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()
@@ -125,6 +129,13 @@ def _converted(graph: _Graph, call: Call, suffix: str) -> Callable[[Path], objec
         if value.name in (*inputs, *outputs) and not value.is_graph_output():
             value.name = f"inner_{value.name}"
     return lambda path: converted.save(path, external_data=False)
+
+
+def _exp2(bits: Any) -> Any:
+    """The exporter's own translation is a general power, which is several times slower."""
+    from onnxscript import opset18 as op
+
+    return op.Exp(op.Mul(bits, op.CastLike(op.Constant(value_float=math.log(2)), bits)))
 
 
 def _trace(graph: _Graph, call: Call, free: bool) -> torch.export.ExportedProgram:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..base.stacking import stack
-from ..base.sums import Shapes, Sums
+from ..base.sums import Shapes, Sums, add_squares
 from .base import Scorer, Shown, Signal, Widths
 
 _RIDGE = 1e-3
@@ -56,7 +56,7 @@ class Clusters(Signal):
     @staticmethod
     def add(sums: Sums, values: Tensor, memberships: Tensor) -> None:
         """Add rows, given as their (B, V) view and their (B, G) memberships."""
-        sums["squares"].addmm_(values.T, values)
+        add_squares(sums["squares"], values)
         sums["totals"].addmm_(memberships.T, values)
         sums["sizes"] += memberships.sum(0)
 
@@ -76,21 +76,30 @@ class Clusters(Signal):
 
     @classmethod
     def scorer(cls, members: Sequence[Clusters], widths: Sequence[Widths], like: Tensor) -> Scorer:
-        view, means = cls.view(widths, like), [c.shares[None] @ c.centres for c in members]
-        white = [(c.centres - mean) @ c.whitening for c, mean in zip(members, means, strict=True)]
-        origins, whitening = stack(means, like), stack([c.whitening for c in members], like)
-        centres, squares = stack([-2 * c.T for c in white], like), stack([c.square().sum(1)[None] for c in white], like)
         relative = cls.relative if len(members[0].shares) > 1 else None
-        axes = stack([_between(c, m.shares) for c, m in zip(white, members, strict=True)], like) if relative else like
+        origins, squares, *maps = (
+            stack(column, like) for column in zip(*(member._terms(bool(relative)) for member in members), strict=True)
+        )
+        view, joint, sizes = cls.view(widths, like), torch.cat(maps, dim=2), [one.shape[2] for one in maps]
 
         def score(shown: Shown) -> dict[str, Tensor]:
-            points = torch.bmm(view(shown.layers) - origins, whitening)
-            rest = (torch.baddbmm(squares, points, centres) * shown.memberships).sum(-1)
+            points, products, *along = torch.bmm(view(shown.layers) - origins, joint).split_with_sizes(sizes, dim=2)
+            rest = ((products + squares) * shown.memberships).sum(-1)
             # A typical squared distance is the number of active features, so the floor only hides rounding.
-            found = {cls.name: (squared_norm(points) + rest).clamp(min=1e-2).log()}
-            return found | {relative: squared_norm(torch.bmm(points, axes)) + rest} if relative else found
+            found = {cls.name: plus_squared_norm(rest, points).clamp(min=1e-2).log()}
+            return found | {relative: plus_squared_norm(rest, *along)} if relative else found
 
         return score
+
+    def _terms(self, relative: bool) -> list[Tensor]:
+        """Split ‖z − c‖² = ‖z‖² − 2 z·c + ‖c‖², for a whitened row z and centre c, so that one product serves all.
+
+        Return the (1, V) origin, the (1, G) ‖c‖², and the maps from a centred row to z, to −2 z·c and to `_between`'s.
+        """
+        origin = self.shares[None] @ self.centres
+        white = (self.centres - origin) @ self.whitening
+        maps = [-2 * white.T, _between(white, self.shares)] if relative else [-2 * white.T]
+        return [origin, white.square().sum(1)[None], self.whitening, *(self.whitening @ one for one in maps)]
 
 
 def _between(centres: Tensor, shares: Tensor) -> Tensor:
@@ -102,6 +111,7 @@ def _between(centres: Tensor, shares: Tensor) -> Tensor:
     return directions.T * (deviations / (1 + deviations.square()).sqrt())
 
 
-def squared_norm(values: Tensor) -> Tensor:
-    """Sum the squares along the last axis without storing them."""
-    return torch.linalg.vector_norm(values, dim=-1).square()
+def plus_squared_norm(terms: Tensor, values: Tensor) -> Tensor:
+    """Add the squares along the last axis of `values` to `terms`, without storing them."""
+    norms = torch.linalg.vector_norm(values, dim=-1)
+    return torch.addcmul(terms, norms, norms)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..base.stacking import stack
 from .base import Scorer, Shown, Signal, Widths
-from .clusters import squared_norm
+from .clusters import plus_squared_norm
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Distance(Signal):
 
         def score(shown: Shown) -> dict[str, Tensor]:
             points = torch.bmm(shown.phi - origins, whitening)
-            squared = squared_norm(points) + (torch.baddbmm(squares, points, centres) * shown.memberships).sum(-1)
-            divisor = torch.minimum(squared_norm(shown.phi), caps)
+            squared = plus_squared_norm((torch.baddbmm(squares, points, centres) * shown.memberships).sum(-1), points)
+            divisor = torch.minimum(shown.phi.square().sum(-1), caps)
             return {"distance": (squared.clamp(min=1e-2) / divisor.clamp(min=1e-30)).log()}
 
         return score

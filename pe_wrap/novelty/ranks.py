@@ -81,19 +81,17 @@ class NoveltyScorer:
         self._examples = novelty.examples and (novelty.examples.slope, Curves([novelty.examples.rank], like))
         local = like.new_tensor([weight * (name != EPISTEMIC) for name, weight, _ in novelty.signals])
         self._peak_weights = local / local.sum()
+        self.ranks_examples = novelty.examples is not None
+        self.fields = ["novelty", "novelty_score", *(f"_signals.{name}" for name in self._names)]
+        """Those of a `Prediction` that it gives for each row."""
 
     def __call__(self, values: Values, labels: Tensor | None) -> dict[str, Tensor]:
-        """Return the novelty fields of a `Prediction`, and as "_overflow" which rows had a signal that was NaN."""
+        """Return its `fields`, and as "_overflow" which rows had a signal that was NaN."""
         raw = torch.stack([values[name] for name in self._names], dim=-1)
         surprises = self._surprises(finite(raw))
         score = _corrected((surprises * self._weights).sum(-1), self._classes, labels)
-        ranks = zip(self._names, (1 - (-surprises).exp()).unbind(-1), strict=True)
-        return {
-            "novelty": self._rank(score[:, None])[:, 0].clamp(0, 1),
-            "novelty_score": score,
-            "_overflow": raw.isnan().any(-1),
-            **{f"_signals.{name}": rank for name, rank in ranks},
-        }
+        ranks = [self._rank(score[:, None])[:, 0].clamp(0, 1), score, *(1 - (-surprises).exp()).unbind(-1)]
+        return dict(zip(self.fields, ranks, strict=True), _overflow=raw.isnan().any(-1))
 
     def peak_surprise(self, peaks: Values) -> Tensor:
         """Average the surprises of each signal's highest value in an example.

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..base.features import HeadFeatures
 from ..base.precision import with_float64, without_autocast
 from ..base.rows import chunks, take
-from ..base.sums import Sums, zero_sums
+from ..base.sums import Sums, add_squares, zero_sums
 from ..capture.head import Head, Part, named_tensor
 from ..capture.source import Source
 from ..posterior import STRUCTURES, laplace_torch
@@ -150,7 +150,7 @@ class Accumulator:
                 self._structure.add(self.sums["curvature"], phi, d if self._task.coupled else d * known, u)
             else:
                 self._autodiff.add(self.sums["curvature"], phi, mean)
-            self.sums["inputs"].addmm_(phi.T, phi)
+            add_squares(self.sums["inputs"], phi)
 
     def finish(self, rows: int, noise: Noise | None, seed: int, digest: str) -> Fitted:
         """Hand the sums, which this uses up, to laplace-torch. Read its factors, and choose the prior from them."""

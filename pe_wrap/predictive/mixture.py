@@ -84,43 +84,31 @@ class Mixture:
 
     def prediction(self, features: Sequence[HeadFeatures], whole: bool = False) -> Fields:
         """Return the fields of a batch's `Prediction`, arranged as its output is. A traced graph takes it `whole`."""
-        first, novelty = features[0], self.calibration.novelty
-        by_example = novelty is not None and novelty.examples is not None
+        first, scorer = features[0], self._novelty
 
         def summarise(moments: Moments) -> Fields:
-            each = {"_each": moments.signals.transpose(0, 1).flatten(1)} if by_example else {}
-            return self.summarise(moments)[1] | each
+            fields = self.summarise(moments)[1]
+            if scorer and scorer.ranks_examples:
+                fields["_each"] = moments.signals.transpose(0, 1).flatten(1)
+            return fields
 
-        fields = self._joined(summarise, features, novelty is not None, whole)
-        each = fields.pop("_each", None)
-        fields = {name: first.layout.restore(value) for name, value in fields.items()}
-        overflow = fields.pop("_overflow", None)
-        if self._novelty is not None and each is not None:
+        fields = self._joined(summarise, features, scorer is not None, whole)
+        overflow, each, by_example = fields.pop("_overflow", None), fields.pop("_each", None), {}
+        if scorer and each is not None:
             highest, lengths = peaks(first.layout.by_example(each), first.real)
             highest = mix(highest.unflatten(1, (len(features), -1)).transpose(0, 1), self.weights)
             named = dict(zip(self.gaussians.signal_names, highest.unbind(1), strict=True))
-            fields["example_novelty"] = self._novelty.of_examples(named, lengths)
-        if overflow is not None and first.missing is not None:
+            by_example = {"example_novelty": scorer.of_examples(named, lengths)}
+        if scorer and overflow is not None and first.missing is not None:
             # What overflows is as novel as can be, but nothing is known of a row whose input holds NaN.
-            unknown = overflow & first.missing.to(overflow.device).view(-1, *[1] * (overflow.ndim - 1))
-            for name, value in fields.items():
-                if "novelty" in name or name.startswith("_signals."):
-                    own = unknown if value.ndim == unknown.ndim else unknown.flatten(1).any(1)
-                    fields[name] = torch.where(own, torch.nan, value)
-        return self._without_padding(fields, first)
-
-    def _without_padding(self, fields: Fields, first: HeadFeatures) -> Fields:
+            unknown = first.layout.by_example(overflow[:, None])[..., 0] & first.missing.to(overflow.device)[:, None]
+            ranks = torch.stack([fields[name] for name in scorer.fields]).masked_fill(unknown.flatten(), torch.nan)
+            fields.update(zip(scorer.fields, ranks.unbind(), strict=True))
+            by_example = {name: _blanked(rank, unknown.any(1)) for name, rank in by_example.items()}
         if first.masked and first.real is not None:
-            real = first.real.to(self.weights.device)
-            by_row, by_output = first.layout.restore(real), first.layout._replace(arranged=()).restore(real[:, None])
-            for name in fields.keys() - {"example_novelty"}:
-                value = fields[name]
-                blank = torch.nan if value.is_floating_point() else IGNORED
-                own = (
-                    by_row if value.ndim == by_row.ndim else by_output[(..., *[None] * len(first.layout.arranged[1:]))]
-                )
-                fields[name] = torch.where(own, value, blank)
-        return fields
+            padded = ~first.real.to(self.weights.device)
+            fields = {name: _blanked(value, padded) for name, value in fields.items()}
+        return {name: first.layout.restore(value) for name, value in fields.items()} | by_example
 
     def summary(self, features: Sequence[HeadFeatures]) -> Fields:
         """Return the fields other than novelty's, with one row a position."""
@@ -158,3 +146,9 @@ class Mixture:
                 for block in blocks
                 for some in chunks(block.mean.shape[1], gaussians.draw_rows)
             )
+
+
+def _blanked(values: Tensor, rows: Tensor) -> Tensor:
+    """Put NaN, or −100 among labels, in those rows of (B,) or (B, K) `values` that the mask `rows` marks."""
+    blank = torch.nan if values.is_floating_point() else IGNORED
+    return values.masked_fill(rows if values.ndim == 1 else rows[:, None], blank)

@@ -1,5 +1,7 @@
 """One class out of C."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -39,7 +41,7 @@ class Classification(Discrete):
                 f"labels must be whole numbers from 0 to {outputs - 1}, or ignore_index ({IGNORED} by default); "
                 f"got {raw[wrong][0].item()}"
             )
-        values = torch.zeros(len(labels), outputs).scatter_(1, labels.clamp(min=0)[:, None], 1.0)
+        values = torch.zeros(len(labels), outputs, dtype=torch.uint8).scatter_(1, labels.clamp(min=0)[:, None], 1)
         return Targets(values, ignored)
 
     def hessian(self, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -60,20 +62,16 @@ class Classification(Discrete):
         return {"weak_evidence": (mean - mean.amax(-1, keepdim=True)).clamp(min=-100).mean(-1)}
 
     def summarise(self, draws: Draws, weights: Tensor) -> dict[str, Tensor]:
-        # The (N, B, C, S) arrays set the cost, so the softmax is spelt out and works in place. The clamp keeps a
-        # logit of −∞ from giving 0 · ∞.
-        centred = (draws.mean - draws.mean.amax(-1, keepdim=True)).clamp(min=-1e30)
-        logits = draws._replace(mean=centred).values()
-        probs = logits.sub_(logits.amax(2, keepdim=True)).exp()
-        likeliest = probs.sum(2, keepdim=True).reciprocal()
-        products = logits.mul_(probs.mul_(likeliest)).sum(-1)
-        entropies = -(likeliest.log().sum((2, 3)) + products.sum(-1))
-        # Both entropies see the same rounded `likeliest`, and each mean is a largest value plus a small change, added
+        bits, powers = _powers(draws)
+        likeliest = powers.sum(2, keepdim=True).reciprocal_()
+        probs, count = powers.mul_(likeliest), powers.shape[-1]
+        entropies = torch.add(likeliest.log().sum((2, 3)), bits.mul_(probs).sum(-1).sum(-1), alpha=math.log(2))
+        # Both entropies see the same rounded `likeliest`, and each mean is one point's value plus a small change, added
         # in float64. So rounding near p = 1 cancels, and a small epistemic term keeps its digits.
-        largest, count = probs.amax(-1, keepdim=True), probs.shape[-1]
-        means = largest.flatten(1).to(weights.dtype) + probs.sub_(largest).sum(-1).flatten(1) / count
+        first = probs[..., :1].clone()
+        means = torch.add(first.flatten(1).to(weights.dtype), probs.sub_(first).sum(-1).flatten(1), alpha=1 / count)
         mean = (weights @ means).view(probs.shape[1:3])
-        aleatoric = weights @ (entropies / count).to(weights.dtype)
+        aleatoric = weights @ entropies.to(weights.dtype) / -count
         return class_fields(mean.to(probs.dtype)) | split_entropy(-p_log_p(mean).sum(-1), aleatoric, probs.dtype)
 
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
@@ -81,8 +79,9 @@ class Classification(Discrete):
 
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
         if draws.mean.is_cpu:  # Faster, and as good unless a label's probability underflows.
-            probs = draws.values().softmax(2).mean(-1)
-            if ((probs > 1e-30) | (targets == 0)).all():
+            _, powers = _powers(draws)
+            probs = (powers * powers.sum(2, keepdim=True).reciprocal()).mean(-1)
+            if probs.amin() > 1e-30 or ((probs > 1e-30) | (targets == 0)).all():
                 return probs.clamp(min=1e-30).log(), targets
         return _log_probs(draws), targets
 
@@ -108,6 +107,18 @@ def class_fields(probs: Tensor) -> dict[str, Tensor]:
 def is_distribution(values: Tensor) -> bool:
     """Tell whether each row of (B, C) is a probability vector."""
     return bool((values >= 0).all() and ((values.sum(1) - 1).abs() < 1e-2).all())
+
+
+def _powers(draws: Draws) -> tuple[Tensor, Tensor]:
+    """Return the (N, B, C, S) logits in bits, less each point's largest, and 2 to their power.
+
+    These arrays set the cost of predicting, so the softmax is spelt out and works in place. On a CPU `exp2` is many
+    times as fast as `exp` where the result underflows, as it does for confident models.
+    """
+    # The clamp keeps a logit of −∞ from giving 0 · ∞.
+    centred = (draws.mean - draws.mean.detach().amax(-1, keepdim=True)).clamp(min=-1e30) / math.log(2)
+    bits = Draws(centred, draws.offsets, factor=draws.factor / math.log(2)).values()
+    return bits.sub_(bits.detach().amax(2, keepdim=True)), bits.exp2()
 
 
 def _log_probs(draws: Draws) -> Tensor:
