@@ -45,7 +45,8 @@ def real_models(store: Store) -> None:
         ("DistilBERT, 128 tokens", transformers.AutoModelForSequenceClassification.from_pretrained(text), tokens),
     ):
         plain = PlainEnsemble([model.to(DEVICE).eval()])
-        y = plain.run(x, 16).argmax(1).cpu()
+        # Labels that the model always gets right would calibrate it to a temperature that no user meets.
+        y = plain.run(x, 16).cpu().multinomial(1, generator=torch.Generator().manual_seed(0))[:, 0]
         pe = wrap(model, Batches(x[:64], y[:64], 16), Batches(x[64:96], y[64:96], 16))
         batch = x[:16].to(DEVICE)
         predict = side_by_side({"plain": partial(plain.run, batch), "ours": partial(pe.predict, batch)}, 12)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from pe_wrap import ProbabilisticEnsemble
 from .by_hand import Batches, PlainEnsemble, fit_beside_plain, fit_laplace, predict_laplace
 from .datasets import Pair, Store
 from .networks import DEVICE, SMALL, plain_members
-from .reporting import seconds, side_by_side, table
+from .reporting import side_by_side, table
 from .scale import clustered
 from .serving import onnx_latency
 
@@ -77,8 +78,10 @@ def calibrating(cnns: ProbabilisticEnsemble, val: Pair) -> None:
     cases["five perceptrons, 784 regression outputs"] = wrap(models, (x[:1000], y[:1000])), (x[1000:], y[1000:])
     rows = []
     for name, (pe, held_out) in cases.items():
-        calibrate = seconds(partial(pe.calibrate, held_out))
-        predict = side_by_side({"": partial(pe.predict, Batches(*held_out))}, 1)[""]
+        # Calibrating discards the working copy that `predict` builds once, so another ensemble predicts.
+        predicting = partial(copy.copy(pe).calibrate(held_out).predict, Batches(*held_out))
+        works = {"calibrate": partial(pe.calibrate, held_out), "predict": predicting}
+        calibrate, predict = side_by_side(works, 3).values()
         rows.append([name, f"{len(held_out[0]):,}", f"{calibrate:.1f} s", f"{calibrate / predict:.1f}"])
     table("`calibrate`", ["", "rows", "time", "over one `predict` of those rows"], rows)
 

@@ -29,6 +29,7 @@ from .predictive.prediction import Prediction
 from .predictive.scaling import Scaling
 from .state import arguments
 from .state.records import MemberState, State
+from .state.stage import stage
 
 Parts = tuple[Runner, State]
 
@@ -318,7 +319,7 @@ class ProbabilisticEnsemble(nn.Module):
         state = self._parts[1]
         task = state.fit.task.name if state.fit else state.options.task
         members = (f"({i}): {m!r}, weight={state.members[i].weight:.3g}" for i, m in enumerate(self.members))
-        return "\n".join([f"task={task!r}, structure={state.options.structure!r}, {_stage(state)}", *members])
+        return "\n".join([f"task={task!r}, structure={state.options.structure!r}, {stage(state)}", *members])
 
     def _change(self, step: Callable[[Runner, State], Parts]) -> Self:
         """Adopt the result of a step that succeeds. Steps take turns, so that none undoes another's work."""
@@ -374,27 +375,6 @@ class ProbabilisticEnsemble(nn.Module):
 
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_parts", "_lock")}
-
-
-def _stage(state: State) -> str:
-    """Say what was and was not calibrated."""
-    fit, calibration = state.fit, state.calibration
-    if fit is None or calibration is None:
-        return "unfitted" if fit is None else "fitted, not calibrated"
-    scaling, notes = calibration.scaling, []
-    if not calibration.labelled:
-        notes += [f"novelty calibrated, {'probabilities' if fit.task.discrete else 'noise'} not calibrated (no labels)"]
-    else:
-        notes += [f"calibrated, spread={scaling.spread:.3g}, temperature={scaling.temperature:.3g}"]
-        if scaling.bias is not None:
-            bias = [f"{value:+.2f}" for value in scaling.bias.tolist()]
-            ends = f"{min(bias, key=float)} to {max(bias, key=float)}"
-            notes += [f"bias=[{', '.join(bias)}]" if len(bias) <= 10 else f"bias from {ends}"]
-        if noise := calibration.noise:
-            notes += ["noise by input"] * bool(noise.power) + ["noise by position"] * (noise.positions is not None)
-            notes += [f"Student-t errors (df={noise.tails})"] * bool(noise.tails)
-    notes += ["signals weighted by foreign rows"] * bool(calibration.recipe.signal_weights)
-    return ", ".join(notes + ["no training rows"] * fit.cross_fitted)
 
 
 def parts_of(pe: ProbabilisticEnsemble) -> Parts:

@@ -225,9 +225,8 @@ class _Probe:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
+            texts = " For strings, pass a tokenizer as collate_fn=." if any(map(is_text, leaves(self.call))) else ""
             raise ValueError(
                 f"{self.label} failed on the first batch, called as {self.call.describe()}: "
-                f"{type(error).__name__}: {brief(error)}\nIf those are not its inputs: {UNPACK_REMEDY}"
-                + " For strings, pass a tokenizer as collate_fn=."
-                * any(map(is_text, leaves(self.call)))
+                f"{type(error).__name__}: {brief(error)}\nIf those are not its inputs: {UNPACK_REMEDY}{texts}"
             ) from error

@@ -60,10 +60,8 @@ class Monitor:
         shares = torch.tensor([len(self._names), *[whole] * len(self._names)], dtype=torch.float64)
         self._log_shares = (shares / shares.sum() / self._bets.bounds.shape[1]).log()[:, None]
         nothing = torch.full_like(self._bets.bounds, -1e300)
-        self._wealth, self._status = (
-            Wealth(nothing, nothing, torch.zeros_like(nothing).long()),
-            Status(False, 0, None, None, ()),
-        )
+        self._wealth = Wealth(nothing, nothing, torch.zeros_like(nothing).long())
+        self._status = Status(False, 0, None, None, ())
         self._width, self._history = 16, torch.zeros(_BUCKETS, dtype=torch.float64)
 
     def update(self, *args: Any, **kwargs: Any) -> Status:

@@ -81,10 +81,8 @@ def _described(mixture: Mixture, seen: Seen, directions: Sequence[Tensor]) -> tu
     like, (examples, positions) = directions[0], seen.counted.shape
     doubts = mixture.doubt(seen.features).cpu().float()
     doubts = doubts.clamp(min=1e-30).where(seen.counted.flatten(), 0).view(examples, positions)
-    shares, points = (
-        (doubts / doubts.sum(1, keepdim=True)).flatten(),
-        torch.zeros(examples, sum(d.shape[1] for d in directions)),
-    )
+    shares = (doubts / doubts.sum(1, keepdim=True)).flatten()
+    points = torch.zeros(examples, sum(d.shape[1] for d in directions))
     for rows in chunks(seen.rows, 4096):
         assert isinstance(rows, Tensor)
         own = [found.phi(rows, like.dtype, like.device) @ d for found, d in zip(seen.features, directions, strict=True)]

@@ -65,7 +65,7 @@ def _methods(mixture: Mixture, moments: Moments, targets: Tensor | None) -> Iter
     if mixture.plain_noise is not None:
         noise = mixture.plain_noise.level * (noise if noise.shape[-1] else torch.ones_like(moments.mean))
     members = {f"member {i}": slice(i, i + 1) for i in range(len(moments.mean))}
-    for method in [*[SCALED] * bool(temperature), PLAIN, *members]:
+    for method in [SCALED, PLAIN, *members] if temperature else [PLAIN, *members]:
         some = members.get(method, slice(None))
         mean = moments.mean[some] / (temperature if temperature and method == SCALED else 1)
         plain = Draws(mean, torch.zeros_like(mean)[..., None], noise[some])

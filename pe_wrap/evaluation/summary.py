@@ -32,7 +32,7 @@ def sentences(results: Results) -> Iterator[str]:
         )
     if flags["test"]:
         share, rows = flags["test"]["0.95"], results["flagged"]["all"]["rows"]
-        odd = " They may differ from the held-out rows." * (share > 0.08 + 0.5 / rows**0.5)
+        odd = " They may differ from the held-out rows." if share > 0.08 + 0.5 / rows**0.5 else ""
         yield f"novelty > 0.95 flags {share:.1%} of the test rows, where 5% is promised.{odd}"
     else:
         yield "The ensemble is not calibrated and has no novelty flag. Pass val_data before you ship it."

@@ -101,6 +101,6 @@ def _by_class(groups: Mapping[str, Mapping[str, float]]) -> Table:
     """Show all classes, or the ten whose rates stand furthest above the common one, given their rows."""
     common, classes = groups["all"]["share"], [label for label in groups if label != "all"]
     shown = sorted(classes, key=lambda label: (common - groups[label]["share"]) * groups[label]["rows"] ** 0.5)[:10]
-    title = "test rows flagged" + f", {len(shown)} highest of {len(classes)} classes" * (len(shown) < len(classes))
+    which = f", {len(shown)} highest of {len(classes)} classes" if len(shown) < len(classes) else ""
     rows = ([f"predicted {n}", str(groups[n]["rows"]), _cell(groups[n]["share"])] for n in sorted(shown, key=int))
-    return [[title, "rows", "novelty > 0.95"], *rows]
+    return [[f"test rows flagged{which}", "rows", "novelty > 0.95"], *rows]

@@ -3,7 +3,6 @@
 import importlib.util
 import io
 import logging
-import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -135,16 +134,15 @@ def _exp2(bits: Any) -> Any:
     """The exporter's own translation is a general power, which is several times slower."""
     from onnxscript import opset18 as op
 
-    return op.Exp(op.Mul(bits, op.CastLike(op.Constant(value_float=math.log(2)), bits)))
+    two: Any = op.Constant(value_int=2)
+    return op.Exp(op.Mul(bits, op.Log(op.CastLike(two, bits))))
 
 
 def _trace(graph: _Graph, call: Call, free: bool) -> torch.export.ExportedProgram:
     """Trace with a dynamic batch axis and, if `free`, every other axis as dynamic as the models allow."""
     # Tensors that are the same object would become one input.
-    call, shapes = (
-        map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, call),
-        torch.export.ShapesCollection(),
-    )
+    call = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, call)
+    shapes = torch.export.ShapesCollection()
     for tensor in tensors(call):
         if tensor.ndim:
             others = range(1, tensor.ndim) if free else ()

@@ -91,8 +91,8 @@ def _check_models(saved: list[str], sources: Sequence[Source], origin: str) -> N
         raise ValueError(f"{origin} was fitted for these models in another order. Pass them in the order {order}.")
     for source, have, wanted in zip(sources, found, saved, strict=True):
         if not matches(have, wanted):
+            also = "" if source.backbone is None else ", or those of the backbone"
             raise ValueError(
-                f"{source.label} is not the model that {origin} was fitted for: its weights differ"
-                f"{', or those of the backbone' * (source.backbone is not None)}. "
+                f"{source.label} is not the model that {origin} was fitted for: its weights differ{also}. "
                 "Load the same checkpoint, or fit again."
             )

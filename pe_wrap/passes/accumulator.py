@@ -57,11 +57,10 @@ def prior_mean(source: Source, head: Head, options: MemberOptions) -> Tensor:
     if len(parts) == 1 and has_bias and parts[0].shape == (units, inputs + 1):
         parts = (parts[0][:, :-1], parts[0][:, -1])
     elif len(parts) == 1 and parts[0].shape == (units * (inputs + has_bias),):
-        parts = (parts[0][: units * inputs].view(units, inputs), *[parts[0][units * inputs :]] * has_bias)
-    if [tuple(part.flatten(1).shape if part.ndim > 2 else part.shape) for part in parts] != [
-        (units, inputs),
-        *[(units,)] * has_bias,
-    ]:
+        weight, bias = parts[0][: units * inputs].view(units, inputs), parts[0][units * inputs :]
+        parts = (weight, bias) if has_bias else (weight,)
+    wanted = [(units, inputs), (units,)] if has_bias else [(units, inputs)]
+    if [tuple(part.flatten(1).shape if part.ndim > 2 else part.shape) for part in parts] != wanted:
         raise ValueError(
             f"{source.label}: prior_mean must match the head {head.name!r}, a ({units}, {inputs}) weight "
             f"{'and' if has_bias else 'without'} a bias; got shapes {[tuple(p.shape) for p in options.prior_mean]}. "
@@ -156,10 +155,8 @@ class Accumulator:
         """Hand the sums, which this uses up, to laplace-torch. Read its factors, and choose the prior from them."""
         (sums, self.sums), head, model = (self.sums, {}), self._head, self._source.model
         level = torch.ones(head.outputs, dtype=torch.float64) if noise is None else noise.level
-        factors, loss = (
-            (head.scale_vector() * level.rsqrt()).to(self.device),
-            float((sums["losses"].cpu() / level).sum()),
-        )
+        factors = (head.scale_vector() * level.rsqrt()).to(self.device)
+        loss = float((sums["losses"].cpu() / level).sum())
         matrices = self._structure.assemble(sums["curvature"], sums["inputs"] / rows, factors)
         theta = head.theta(model).to(self.device)
         laplace = laplace_torch.holding(self._task, self._structure.name, matrices, theta, rows, loss)

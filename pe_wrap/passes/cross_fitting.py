@@ -24,7 +24,7 @@ def cross_fit(
     reader = Reader(runner, replace(state, members=state.unfitted().members), name)
     generator = torch.Generator().manual_seed(state.options.seed + runner.ranks.rank)
     with reader.holding(), runner.ranks.together():
-        kept = _sampled(reader.read(batches, labelled), generator)
+        kept = _sampled((seen for _, seen in reader.read(batches, labelled)), generator)
     plan, sizes = reader.agreed(), [len(seen.examples) for seen in kept]
     counts = runner.ranks.gather(sum(sizes))
     if sum(counts) < FOLDS:

@@ -45,9 +45,8 @@ def _fit_pending(runner: Runner, state: State, data: Any, watch: Callable[[Seen]
     with reader.holding():
         with runner.ranks.together():
             totals = None
-            for seen in reader.read(runner.batches(state, data, reader.name), labelled=None):
-                assert reader.plan is not None
-                totals = totals or Totals(reader, reader.plan)
+            for plan, seen in reader.read(runner.batches(state, data, reader.name), labelled=None):
+                totals = totals or Totals(reader, plan)
                 totals.add([seen])
                 if watch:
                     watch(seen)

@@ -89,7 +89,7 @@ def read_held_out(
             sketch = RowSketch()
             samples = [_read(runner, state, runner.gaussians(state, factor), batches, name, labelled, sketch)]
             state = replace(state, fit=replace(state.fit, held_out=sketch))
-    return HeldOut(state, _enough(samples, name, MIN_ROWS if calibrating else 1, "labelled " * labelled))
+    return HeldOut(state, _enough(samples, name, MIN_ROWS if calibrating else 1, "labelled " if labelled else ""))
 
 
 def _read(
@@ -153,8 +153,9 @@ def _without_targets(runner: Runner, batches: Iterator[Batch]) -> Iterator[Batch
 def _enough(samples: list[Sample | None], name: str, needed: int, kind: str) -> list[Sample]:
     found = [sample for sample in samples if sample is not None]
     if (rows := sum(sample.moments.mean.shape[1] for sample in found)) < needed:
+        advice = "; several hundred are better" if needed == MIN_ROWS else ""
         raise ValueError(
-            f"{name} has {rows if rows or kind else 'no'} {kind}rows, and at least {needed} are needed"
-            f"{'; several hundred are better' * (needed == MIN_ROWS)}. If it is an iterator, it may have been used up."
+            f"{name} has {rows if rows or kind else 'no'} {kind}rows, and at least {needed} are needed{advice}. "
+            "If it is an iterator, it may have been used up."
         )
     return found

@@ -51,7 +51,7 @@ class Reader:
         self.runner, self.state, self.name = runner, state, name
         self.earlier = [member for member in state.members if member.learnt]
         self.options = (state.for_task(state.fitted.task.name) if self.earlier else state).options
-        self.plan: Plan | None = None
+        self._plan: Plan | None = None
         self.sketch, self.digests = RowSketch(), list[str]()
         self._warned = False
 
@@ -71,14 +71,17 @@ class Reader:
         with computing(), eval_mode([module for source in self.sources for module in source.model.modules()]):
             yield
 
-    def read(self, batches: Iterator[Batch], labelled: bool | None) -> Iterator[Seen]:
-        """Yield this rank's batches. If `labelled` is None, only a task that cannot do without them needs targets."""
+    def read(self, batches: Iterator[Batch], labelled: bool | None) -> Iterator[tuple[Plan, Seen]]:
+        """Yield this rank's batches, each with what the first one decided.
+
+        If `labelled` is None, only a task that cannot do without targets needs them.
+        """
         for batch in batches:
-            heads = self.plan.heads if self.plan else self._find_heads(batch)
+            heads = self._plan.heads if self._plan else self._find_heads(batch)
             features = features_of(self.sources, heads, batch.call)
             check_agreement(self.sources, features)
-            self.plan = self.plan or self._decide(heads, features, batch, labelled)
-            task, guessed = TASKS[self.plan.task], self.options.task is None and heads[0].link is None
+            plan = self._plan = self._plan or self._decide(heads, features, batch, labelled)
+            task, guessed = TASKS[plan.task], self.options.task is None and heads[0].link is None
             # Labels do not enter the curvature.
             wanted = batch.targets is not None or not task.discrete if labelled is None else labelled
             seen = batch.seen(task, features, wanted, guessed)
@@ -89,7 +92,7 @@ class Reader:
                     f"In {batch.where}, the outputs do not lie as attention_mask does, so padded positions count. "
                     "Give them the label -100."
                 )
-            yield seen
+            yield plan, seen
         self.digests = digests(source.model for source in self.runner.sources[self.pending[0].source :])
 
     def agreed(self) -> Plan:
@@ -97,7 +100,7 @@ class Reader:
 
         Sums of different shapes would crash the all-reduce, so every check comes before it.
         """
-        gathered = self.runner.ranks.gather((self.plan, self.digests, replace(self.options, batch_size=1)))
+        gathered = self.runner.ranks.gather((self._plan, self.digests, replace(self.options, batch_size=1)))
         if any(theirs != self.digests for _, theirs, _ in gathered):
             raise ValueError(
                 "The ranks hold models with different weights or buffers. Load the same checkpoints on every rank, "
@@ -150,11 +153,10 @@ class Reader:
         outputs, label = heads[0].outputs, self.sources[0].label
         earlier = self.earlier[0].fitted.head if self.earlier else heads[0]
         if (outputs, heads[0].position_axes) != (earlier.outputs, earlier.position_axes):
+            hint = "" if self.options.member_axis is None else " member_axis= applies to every model."
             raise ValueError(
                 f"{label} gives outputs of shape {features[0].layout.shape(outputs)}, unlike the members so far, which "
-                f"have {earlier.outputs} outputs. All members must predict the same outputs."
-                + " member_axis= applies to every model."
-                * (self.options.member_axis is not None)
+                f"have {earlier.outputs} outputs. All members must predict the same outputs.{hint}"
             )
         name = settle_task(name, outputs, link, label)
         for source, head in zip(self.sources, heads, strict=True):

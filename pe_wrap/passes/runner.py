@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -97,19 +97,22 @@ class Runner:
         check_agreement(sources, features)
         return features
 
-    def gaussians(self, state: State, prior_factor: float) -> Gaussians:
-        """Prepare the members' posteriors."""
+    def gaussians(self, state: State, prior_factor: float, novelty: bool = True) -> Gaussians:
+        """Prepare the members' posteriors and, for `novelty`, what they learnt of ordinary rows."""
+        components = [member.fitted.component for member in state.members]
+        components = components if novelty else [replace(component, signals={}) for component in components]
         # Tensors made in inference mode could not be used by a later differentiable call.
         with torch.inference_mode(False), torch.no_grad(), without_autocast(self.device):
             like = torch.empty(0, dtype=state.fitted.dtype, device=self.device)
-            return Gaussians(state.fitted.task, [m.fitted.component for m in state.members], prior_factor, like)
+            return Gaussians(state.fitted.task, components, prior_factor, like)
 
     def mixture(self, state: State) -> Mixture:
         """Return the predictive, which is built on first use and again when the models have moved."""
         mixture = _MIXTURES.get(state)
         if mixture is None or mixture.weights.device != self.device:
+            gaussians = self.gaussians(state, state.applied.prior_factor, novelty=state.calibration is not None)
             with torch.inference_mode(False):
-                mixture = Mixture(self.gaussians(state, state.applied.prior_factor), state.weights, state.applied)
+                mixture = Mixture(gaussians, state.weights, state.applied)
             _MIXTURES[state] = mixture
         return mixture
 

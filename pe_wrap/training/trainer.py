@@ -56,11 +56,8 @@ class Trainer:
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * len(loader))
         best_loss, best_epoch, best_state, first_loss = math.inf, 0, None, math.inf
         if self.trained and self.val_data is not None:
-            best_loss, best_epoch, best_state = (
-                self.loss_on(self.val_data, model),
-                -1,
-                copy.deepcopy(model.state_dict()),
-            )
+            best_loss, best_epoch = self.loss_on(self.val_data, model), -1
+            best_state = copy.deepcopy(model.state_dict())
         for epoch in with_progress(range(epochs), label, epochs, self.runner.progress):
             model.train()
             losses = []
