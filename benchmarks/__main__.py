@@ -10,6 +10,7 @@ from .datasets import Store
 NAMES = (
     "speed",
     "scale",
+    "growth",
     "suite",
     "pretrained",
     "decisions",
