@@ -26,7 +26,7 @@ nav:
   - Getting started: index.md
   - Reading the results: uncertainty.md
   - How to:
-      - Abstain, monitor and select: decisions.md
+      - Decisions: decisions.md
       - Evaluate and plot: evaluation.md
       - Production: production.md
       - Models: models.md

@@ -50,7 +50,7 @@ def abstaining(store: Store) -> None:
             shares.append(float(answered.float().mean()))
         cells = (wrong.mean(), target, broken / _REPEATS, mean(shares), best, mean(shares) / best)
         rows.append([name, *(f"{value:.1%}" for value in cells)])
-    header = ["", "error of all rows", "`max_error`", "broken", "answered", "best in hindsight", "ratio"]
+    header = ["", "error of all rows", "`max_error`", "broken", "answered", "best in hindsight", "answered ÷ best"]
     table(f"Abstention at confidence 0.9, over {_REPEATS} draws of {_ROWS:,} rows", header, rows)
 
 
@@ -74,7 +74,7 @@ def monitoring(store: Store) -> None:
                 delays.append(5000 if raised is None else raised - 100_000)
             label = f"{name}, {'no training rows' if alone else 'with training rows'}"
             rows.append([label, f"{false} of {false + len(delays)}", kind, f"{median(delays):.0f}", max(delays)])
-    header = ["", "false alarms in 100,000 rows", "then 20% of", "median rows to the alarm", "most"]
+    header = ["", "false alarms in 100,000 rows", "then 20% of", "median rows to the alarm", "most rows"]
     table("The monitor, with 300 held-out rows", header, rows)
 
 

@@ -35,5 +35,5 @@ def onnx_latency(
     for size, count in rounds.items():
         works = {kind: partial(s.run, None, {s.get_inputs()[0].name: x[:size].numpy()}) for kind, s in sessions.items()}
         times = side_by_side(works, count)
-        rows.append([size, f"{1e3 * times['plain']:.2f} ms", f"{times['ours'] / times['plain']:.2f}"])
-    table(f"ONNX Runtime: {name}", ["batch", "plain ensemble", "with uncertainty and novelty, over that"], rows)
+        rows.append([name, size, f"{1e3 * times['plain']:.2f} ms", f"{times['ours'] / times['plain']:.2f}"])
+    table(f"ONNX Runtime: {name}", ["", "batch", "plain ensemble", "with uncertainty and novelty, over that"], rows)

@@ -34,11 +34,11 @@ def run(store: Store) -> None:
     turns = [fit_beside_plain(fit, plain, train) for fit in fits]
     rows = [
         [
-            "fit, 20,000 rows, whole passes in turn",
+            "fit, 20,000 rows, timed pass by pass",
             f"{whole['plain']:.1f} s",
             *(f"{whole[k] / whole['plain']:.2f}" for k in ("0", "1", "theirs")),
         ],
-        ["the same, batches in turn", f"{turns[0][1]:.1f} s", *(f"{fit / base:.2f}" for fit, base in turns), ""],
+        ["the same, timed batch by batch", f"{turns[0][1]:.1f} s", *(f"{fit / base:.2f}" for fit, base in turns), ""],
     ]
     for size, rounds in ((256, 100), (1, 1000)):
         x = data.test[0][:size].to(DEVICE)

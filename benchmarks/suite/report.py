@@ -59,7 +59,7 @@ def _calibration(means: Means) -> None:
             others = (mean(means[name][method][figure] for name, _ in keys) for figure in ("ECE", "Brier", "accuracy"))
             cells = map(_cell, (geometric_mean(ratios), max(ratios), *others), (3, 3, 2, 4, 2))
             rows.append([label, *cells, method.partition(": ")[2]])
-    header = ["", "NLL over temperature's", "worst", "ECE, %", "Brier", "accuracy, %", "setting"]
+    header = ["", "NLL ÷ temperature's", "worst case", "ECE, %", "Brier", "accuracy, %", "setting"]
     table(f"Calibration over {len(keys)} cases", header, rows)
 
 
@@ -96,12 +96,12 @@ def _detection(means: Means, classifiers: Sequence[str]) -> None:
     header = [
         "",
         f"AUROC, {len(groups[0])} classification pairs",
-        "error",
+        "shortfall",
         f"AUROC, all {len(groups[1])}",
-        "error",
+        "shortfall",
         "setting",
     ]
-    table("Detection: the mean AUROC, and as the error the geometric mean of 100.3 − AUROC", header, rows)
+    table("Detection: the mean AUROC, and as the shortfall the geometric mean of 100.3 − AUROC", header, rows)
 
 
 def _summary(column: Column, pairs: Sequence[tuple[str, str]]) -> list[str]:

@@ -27,7 +27,7 @@ class Rule:
     """The result of `abstention`. Call it on a `Prediction` to get a mask of the rows to answer."""
 
     threshold: float
-    """Answer where `probs.max(-1) >= threshold`; for multilabel, where every `max(p, 1 - p)` is. NaN never is."""
+    """Answer where `probs.amax(-1) >= threshold`; for multilabel, where every `max(p, 1 - p)` is. NaN never is."""
     coverage: float
     """The share of the given rows that it answers."""
     max_error: float
