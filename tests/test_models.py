@@ -210,6 +210,24 @@ def test_upsampling_is_traced_back_in_float32_among_millions_of_positions():
     torch.testing.assert_close(found.inputs(last)[:, :4], model[1](x[-1:])[0].T, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize(("outputs", "offset", "strength"), [(3, 101325.0, 1), (3, -1e9, 1), (200, 0.0, 100)])
+def test_large_outputs_keep_their_features_where_float32_would_not(outputs, offset, strength, monkeypatch):
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.up = nn.Conv1d(4, outputs, 1), nn.Upsample(scale_factor=4, mode="linear")
+
+        def forward(self, x):
+            return self.up(self.head(x)) + offset * (torch.arange(outputs) == (offset < 0))[:, None]
+
+    model, x = Shifted(), torch.randn(3, 4, 4096)
+    pe = ProbabilisticEnsemble.from_models(model, [(x[..., :8],)], task="classification", prior_precision=1.0)
+    monkeypatch.setattr(reading, "_PRECISE_ENTRIES", 0)
+    x[0] *= strength
+    expected = model.up(x.double()).mT.flatten(0, 1)
+    torch.testing.assert_close(pe.features(x)[0][:, :4].double(), expected, atol=1e-5 * strength, rtol=1e-5)
+
+
 def test_a_convolution_as_the_head_of_a_classifier():
     model, x = segmenter(3, nn.AdaptiveAvgPool2d(1), nn.Flatten()), torch.randn(12, 2, 4, 4)
     assert_matches(exact(model, (x, Y)), x, model, "2", lambda m: m(x.double()))

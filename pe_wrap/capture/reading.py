@@ -1,6 +1,7 @@
 """Turns a recorded pass into what one member's head saw."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from .tail import SAME, Tail
 from .tape import Tape
 
 _PRECISE_ENTRIES = 2**22
-"""Larger outputs are not replayed in float64, which would double the memory. The probe has done that on a few rows."""
+"""Larger outputs are first replayed in float32, which takes half the memory."""
 
 
 def read(source: Source, output: Any, tape: Tape, head: Head, routes: Sequence[str] | None = None) -> HeadFeatures:
@@ -101,14 +102,8 @@ def _through_steps(
     tape: Tape, head: Head, result: Tensor, shape: torch.Size, routes: Sequence[str] | None
 ) -> HeadFeatures:
     traced = routes is not None
-    # A runtime for exported graphs may lack the float64 version of a step.
-    precise = not traced and result.numel() <= _PRECISE_ENTRIES
-    *others, last = (
-        Tail(tape, part, result, shape, traced, precise).features(
-            replace(head, parts=(part,), plain=head.plain and not traced), routes[index] if routes else None
-        )
-        for index, part in enumerate(head.parts)
-    )
+    alone = [replace(head, parts=(part,), plain=head.plain and not traced) for part in head.parts]
+    *others, last = (_of_part(tape, own, result, shape, routes[k] if routes else None) for k, own in enumerate(alone))
     last = replace(last, routes=tuple(route for found in (*others, last) for route in found.routes))
     if not head.is_joined:
         return replace(last, before=tuple(others))
@@ -119,3 +114,15 @@ def _through_steps(
         if one.shape != two.shape or (one - two).norm() > 1e-3 * two.norm():
             raise Unexplained("it joins heads that read different features, so wrap each in an ensemble of its own")
     return last
+
+
+def _of_part(tape: Tape, head: Head, result: Tensor, shape: torch.Size, route: str | None) -> HeadFeatures:
+    """Replay the steps after a head's only part, in float64 unless that costs too much or a graph is being traced."""
+    if route is not None:  # A runtime for exported graphs may lack the float64 version of a step.
+        return Tail(tape, head.parts[0], result, shape, traced=True, precise=False).features(head, route)
+    if result.numel() > _PRECISE_ENTRIES:
+        # An offset would swallow float32's digits, and a check that fails may have failed by rounding.
+        with suppress(Unexplained):
+            if (rough := Tail(tape, head.parts[0], result, shape, precise=False)).adds_nothing:
+                return rough.features(head)
+    return Tail(tape, head.parts[0], result, shape).features(head)

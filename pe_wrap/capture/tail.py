@@ -25,6 +25,8 @@ from .tape import Tape
 _DENSE_ENTRIES = 2**23
 """Above this size, φ is kept as a sparse P and the layer's input, and is formed a chunk at a time."""
 _CHECKED_ROWS = 2**16
+_BOOST = 2.0**20
+"""The factor on values that are pushed through the steps, whose offset would otherwise swallow their digits."""
 
 SAME, SELECTED, MIXED = "same", "selected", "mixed"
 """The routes: an output's position reads the same position of the layer, one other, or several."""
@@ -112,6 +114,11 @@ class Tail:
         found = replace(found, mixing=(mixing[0], mixing[1].to(dtype)))
         return found if large else replace(found, source=found.inputs(ALL), mixing=None, window=None)
 
+    @property
+    def adds_nothing(self) -> bool:
+        """Whether the steps map zeros to zeros."""
+        return not self._at_zero.any()
+
     def gain(self, head: Head) -> Tensor:
         """Apply P to ones."""
         return self._push(head, self._output.new_ones(self._inputs, 1, dtype=self._replay.dtype))
@@ -188,14 +195,18 @@ class Tail:
     def _push(self, head: Head, columns: Tensor) -> Tensor:
         """Apply P to (layer's rows, k). Each replay carries one column through each of the part's outputs."""
         part, pushed = head.parts[0], []
-        gain, count = 2.0**20, len(part.columns or range(head.outputs))  # A large offset would swallow digits.
+        count = len(part.columns or range(head.outputs))
         for some in columns.to(self._replay.dtype).split(count, dim=1):
             own = list(part.columns[: some.shape[1]]) if part.columns else slice(some.shape[1])
-            values = F.pad(some, (0, count - some.shape[1])) * gain
+            values = F.pad(some, (0, count - some.shape[1])) * _BOOST
             response = as_rows(self._replayed(values, part.units), head.axis)[:, own] - self._offset(head)[:, own]
-            response /= gain * response.new_tensor([head.scale])[:, own] if head.scale else gain
+            response /= _BOOST * response.new_tensor([head.scale])[:, own] if head.scale else _BOOST
             pushed.append(response.to(columns.dtype))
         return torch.cat(pushed, dim=1)
+
+    def _pushed_offset(self, head: Head) -> Tensor:
+        """Return the size of the offset that one pushed column was rounded with, as (output's rows, 1)."""
+        return self._own(head, self._offset(head))[:, :1].abs() / _BOOST
 
     def _pushed_features(self, head: Head, source: Tensor) -> Tensor:
         """Return φ, from a few channels' patches at a time."""
@@ -217,7 +228,7 @@ class Tail:
         return self._agree(after - before, expected, rounding)
 
     def _route(self, head: Head) -> str:
-        values, offset = self._random(self._inputs, 1, seed=3), self._own(head, self._offset(head))[:, :1].abs()
+        values, offset = self._random(self._inputs, 1, seed=3), self._pushed_offset(head)
         pushed, gain = self._push(head, values), self.gain(head)
         if len(pushed) == self._inputs and self._agree(pushed, gain * values, offset):
             return SAME
@@ -282,7 +293,7 @@ class Tail:
                 break
             index, weights = self._located(head, indicators)
             found = F.embedding_bag(index, probe, per_sample_weights=weights, mode="sum")
-            if self._agree(found, expected, self._own(head, self._offset(head))[:, :1].abs()):
+            if self._agree(found, expected, self._pushed_offset(head)):
                 return index, weights
         return None
 
