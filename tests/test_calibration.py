@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
+from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from pe_wrap import ProbabilisticEnsemble
@@ -123,6 +124,18 @@ def test_the_capped_sample_is_uniform(monkeypatch):
     pe = case.wrap().calibrate((x[order], y[order]))
     assert len(held_out.read_held_out(*pe._parts, (x, y), "data", True, True).samples[0].targets) == 1500
     assert pe.predict(x).novelty.mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_the_search_returns_from_a_far_temperature():
+    """A spread of 1 needs about twice the plain temperature here, and smaller spreads start from that."""
+    torch.manual_seed(0)
+    models = [
+        nn.Sequential(nn.Linear(5, 12), nn.ReLU(), nn.Linear(12, 12), nn.ReLU(), nn.Linear(12, 3)) for _ in range(2)
+    ]
+    for seed in range(12):
+        x = 3 * torch.randn(880, 5, generator=(generator := torch.Generator().manual_seed(seed)))
+        y = (models[0](x) + models[1](x) + 0.2 * torch.randn(880, 3, generator=generator)).argmax(1)
+        assert ProbabilisticEnsemble.from_models(models, (x[:400], y[:400]), (x[400:], y[400:])).spread > 0.03, seed
 
 
 def test_a_search_on_fewer_points_finds_about_the_same_spread(monkeypatch):

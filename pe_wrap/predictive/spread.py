@@ -91,6 +91,8 @@ class Search:
         for _ in range(4):
             below, here, above = (loss(point + side * step) for side in (-1, 0, 1))
             move = step * (below - above) / (2 * max(below + above - 2 * here, 1e-12))
+            # Far from the minimum the loss is not convex, and a whole step would leap from one bound to the other.
+            move = min(max(move, -3 * step), 3 * step)
             before, point = point, min(max(point + move, middle - math.log(2)), middle + math.log(2))
             if abs(point - before) < 2 * step:
                 break
