@@ -226,3 +226,22 @@ def test_a_posterior_far_less_sure_than_its_model_warns_until_it_is_calibrated()
         ProbabilisticEnsemble.from_models(model, (x, y))
     pe = ProbabilisticEnsemble.from_models(model, (x[:150], y[:150]), (x[150:], y[150:]))
     assert pe.predict(x).probs.amax(1).mean() > 0.98
+
+
+class Largest(torch.overrides.TorchFunctionMode):
+    entries = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.entries = max(self.entries, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.filterwarnings("ignore:The models give their own training rows")
+def test_the_check_of_a_fit_does_not_hold_all_its_rows_draws_at_once():
+    torch.manual_seed(0)
+    rows, classes, draws = 64, 50, 4096
+    with Largest() as largest:
+        train = torch.randn(rows, 4), torch.randint(classes, (rows,))
+        ProbabilisticEnsemble.from_models(torch.nn.Linear(4, classes), train, draws_per_member=draws)
+    assert classes * draws <= largest.entries <= rows * classes * draws / 4

@@ -2,10 +2,11 @@
 
 import torch
 
+from ..base.buffers import joined
 from ..base.checks import warn
 from ..base.features import HeadFeatures
 from ..base.precision import CPU, without_autocast
-from ..base.rows import ALL, Layout, take
+from ..base.rows import Layout, chunks, take
 from ..predictive.temperature import own_probs
 from ..state.records import State
 from .batch import Seen
@@ -37,13 +38,18 @@ class ConfidenceCheck:
         if not (task.discrete and tuned and self._batches) or state.applied.labelled:
             return
         mixture = runner.mixture(state)
-
+        gaussians, weights = mixture.gaussians, mixture.weights
+        parts = (
+            mixture.draws(gaussians.moments(batch, rows, with_signals=False))
+            for batch in self._batches
+            for rows in chunks(len(batch[0].mean), gaussians.draw_rows)
+        )
         with computing(), without_autocast(runner.device):
-            parts = [mixture.draws(mixture.gaussians.moments(batch, ALL, False)) for batch in self._batches]
-            plain, wide = (
-                torch.cat([own_probs(task, draws, mixture.weights) for draws in some]).cpu()
-                for some in ([part.plain() for part in parts], parts)
+            probs = joined(
+                {"plain": own_probs(task, draws.plain(), weights), "wide": own_probs(task, draws, weights)}
+                for draws in parts
             )
+        plain, wide = probs["plain"].cpu(), probs["wide"].cpu()
         # Models that are sure and wrong deserve the doubt.
         if (
             sum(map(len, self._targets)) == len(plain)
