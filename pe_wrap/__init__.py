@@ -3,13 +3,13 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from .compat import names as _names
 from .data.indexed import with_weights
 from .decisions.abstention import abstention, certify
 from .decisions.monitor import Monitor
 from .decisions.selection import select
 from .ensemble import ProbabilisticEnsemble
 from .evaluation.report import Report, evaluate
-from .io import old_pickles as _old_pickles
 from .member import Member
 from .predictive.features import Features
 from .predictive.prediction import Prediction
@@ -36,7 +36,7 @@ __all__ = [
     "with_weights",
 ]
 
-_old_pickles.register()
+_names.register()
 for _public in (Features, Member, Monitor, Prediction, ProbabilisticEnsemble, Report):
     _public.__module__ = __name__  # So that a pickle names no internal module.
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .base import checks
 from .base.internals import is_being_exported
-from .capture.source import Source, sources_of
 from .data.calls import Call, Collate, Unpack
+from .extract.model import WrappedModel, wrap_models
 from .io import pickles, storage
 from .io.export import export
 from .member import Member
@@ -150,7 +150,7 @@ class ProbabilisticEnsemble(nn.Module):
         state = State(shared, tuple(MemberState(0 if inside else i, 1.0, given) for i, given in enumerate(own)))
         weights = None if mixture_weights is None else checks.shares("mixture_weights", mixture_weights, count)
         runner = Runner(
-            sources_of(found, shared.variance, backbone), unpack, collate_fn, progress, Processes(process_group)
+            wrap_models(found, shared.variance, backbone), unpack, collate_fn, progress, Processes(process_group)
         )
         pe = cls(runner, state.weighted(weights))
         return pe if train_data is None and val_data is None else pe.fit(train_data, val_data)
@@ -364,7 +364,7 @@ class ProbabilisticEnsemble(nn.Module):
             if state.calibration is not None and val_data is None:
                 raise ValueError("A new member changes the calibration. Pass val_data, so that it can be done again.")
             runner = replace(
-                runner, sources=(*runner.sources, Source(model, index, state.options.variance, runner.backbone))
+                runner, sources=(*runner.sources, WrappedModel(model, index, state.options.variance, runner.backbone))
             )
             grown = fit.add(runner, state, MemberState(index, 1.0, own), train_data)
             before = state.calibration
@@ -463,7 +463,7 @@ class ProbabilisticEnsemble(nn.Module):
         """Copy the models. Unlike a pickle, the twin keeps the process group and the check for training rows."""
         twin, (runner, state) = memo.setdefault(id(self), type(self).__new__(type(self))), self._parts
         models, backbone = copy.deepcopy(([source.given for source in runner.sources], runner.backbone), memo)
-        sources = sources_of(models, state.options.variance, backbone)
+        sources = wrap_models(models, state.options.variance, backbone)
         parts = replace(runner, sources=sources, unpack=copy.deepcopy(runner.unpack, memo)), replace(state)
         twin.__setstate__(copy.deepcopy(self._attributes(), memo) | {"_parts": parts})
         return twin

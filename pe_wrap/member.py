@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from .base.checks import warn
-from .capture.borrowing import unwrap
+from .extract.borrowing import unwrap
 from .io import pickles
 from .passes.accumulator import prior_mean
 from .passes.runner import Runner, computing
@@ -68,7 +68,7 @@ class Member:
         return (
             f"Member({name}, head={self.head_name!r} {fitted.component.width - fitted.head.has_bias}→"
             f"{fitted.head.outputs}, prior_precision={self.prior_precision:.3g}, "
-            f"novelty_layers={[tap.layer for tap in fitted.head.taps]})"
+            f"novelty_layers={[hook.layer for hook in fitted.head.hooks]})"
         )
 
     def __getstate__(self) -> dict[str, Any]:

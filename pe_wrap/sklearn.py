@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from .data.columns import Columns, Names, aligned, columns_of
+from .data.schema import Names, Schema, aligned, columns_of
 from .ensemble import ProbabilisticEnsemble, parts_of
 from .passes.fit import fit
 from .passes.runner import Runner
@@ -73,7 +73,7 @@ class _Estimator(BaseEstimator):
     def _fit(self, X: Any, train: _Rows, val: _Rows | None, task: str) -> Self:
         runner, state = parts_of(self.ensemble)
         state = state.for_task(state.fit.task.name if state.fit else state.options.task or task)
-        state = replace(state, options=replace(state.options, columns=Columns(self._columns(X))))
+        state = replace(state, options=replace(state.options, columns=Schema(self._columns(X))))
         fitted = ProbabilisticEnsemble(_for_arrays(runner), state).fit(train, val)
         self._check_task(fitted)
         if state.exits_early and val is not None:

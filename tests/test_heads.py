@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from pe_wrap import ProbabilisticEnsemble, evaluate
-from pe_wrap.capture import tail
+from pe_wrap.extract import transform as tail
 
 from .oracle import assert_close, assert_matches
 from .problems import Net, exact, mlp, rows

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.capture import reading, tail
+from pe_wrap.extract import reading
+from pe_wrap.extract import transform as tail
 
 from . import oracle
 from .oracle import assert_close, assert_matches

@@ -17,7 +17,7 @@ def wrap(model, data, val=None, **options):
 
 
 def layers(pe):
-    return [tap.layer for tap in pe._parts[1].members[0].fitted.head.taps]
+    return [tap.layer for tap in pe._parts[1].members[0].fitted.head.hooks]
 
 
 def cnn(width=8):

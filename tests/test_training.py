@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, default_collate
 
 from pe_wrap import ProbabilisticEnsemble, auel_loss, evaluate, refine_members, train_auel, with_weights
-from pe_wrap.data.form import Expected
+from pe_wrap.data.arguments import DataAdapter
 from pe_wrap.data.indexed import Indexed
 
 from .oracle import assert_close
@@ -334,7 +334,7 @@ def test_refinement_never_returns_worse_members_unannounced():
 def test_the_users_workers_are_kept_and_need_not_receive_unpack():
     options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 3, "timeout": 200}
     loader = DataLoader(TensorDataset(Y, X), 64, multiprocessing_context="spawn", **options)
-    indexed = Indexed.of(loader, Expected(), "data", ())
-    weighted = indexed.for_training(torch.arange(120.0), Expected(unpack=lambda batch: (batch[1], batch[0])))
+    indexed = Indexed.of(loader, DataAdapter(), "data", ())
+    weighted = indexed.for_training(torch.arange(120.0), DataAdapter(unpack=lambda batch: (batch[1], batch[0])))
     assert {name: getattr(weighted, name) for name in options} == options
     assert torch.equal(torch.cat([inputs for inputs, _, _ in weighted]), X)

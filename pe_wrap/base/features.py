@@ -60,7 +60,7 @@ class LayerInput(NamedTuple):
     mixing: tuple[Tensor, Tensor] | None = None
     """Indices and weights, both (rows, k), if the layer's output was scaled or upsampled."""
     route: str = SAME
-    """How its positions reach the output's, which a traced graph cannot find out; see `Tail`."""
+    """How its positions reach the output's, which a traced graph cannot find out; see `OutputTransform`."""
 
     @property
     def width(self) -> int:
@@ -95,7 +95,7 @@ class LayerInput(NamedTuple):
         return self.window.patches(self.places, index.to(self.places.device)) if self.window else self.places[index]
 
 
-class HeadFeatures(NamedTuple):
+class MemberFeatures(NamedTuple):
     """One member's view of a batch: a change ΔW of its head moves a row's outputs by scale ⊙ ΔW φ."""
 
     mean: Tensor
@@ -139,7 +139,7 @@ class HeadFeatures(NamedTuple):
         index = remainder(indices(rows, self.mean), count)
         return torch.stack([index, index * 0 + count], dim=1)
 
-    def of_examples(self, examples: Tensor) -> HeadFeatures:
+    def of_examples(self, examples: Tensor) -> MemberFeatures:
         """Keep the examples with these numbers."""
         positions = self.layout.positions
         if examples.equal(torch.arange(positions[0])):
@@ -160,7 +160,7 @@ class HeadFeatures(NamedTuple):
             table=kept(self.table),
         )
 
-    def as_first_of(self, members: Sequence[HeadFeatures]) -> HeadFeatures:
+    def as_first_of(self, members: Sequence[MemberFeatures]) -> MemberFeatures:
         """Take over what only the first of a batch's members holds."""
         return self._replace(missing=members[0].missing, table=members[0].table)
 
@@ -169,11 +169,11 @@ class HeadFeatures(NamedTuple):
         real = torch.ones_like(self.mean[:, 0]) if self.real is None else self.real
         return real.to(torch.int8).view(self.layout.positions)
 
-    def detached_from_inputs(self) -> HeadFeatures:
+    def detached_from_inputs(self) -> MemberFeatures:
         """Copy what the head read, which may be a loader's buffer, or a view of a far larger tensor."""
         parts = tuple(part._replace(places=part.places.clone()) for part in self.parts)
         return self._replace(parts=parts, variance=None if self.variance is None else self.variance.clone())
 
 
-Members = Sequence[HeadFeatures]
+Members = Sequence[MemberFeatures]
 """What each member's head saw of one batch."""

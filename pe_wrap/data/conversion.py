@@ -12,7 +12,7 @@ from ..base.nested import is_array, is_graph, is_subclass, is_table, leaves, map
 from .calls import Call
 
 
-class Feeding(NamedTuple):
+class InputOptions(NamedTuple):
     """What the probe learnt about how a model takes its inputs."""
 
     cast: bool = True
@@ -22,7 +22,7 @@ class Feeding(NamedTuple):
 
 
 class Conversion(NamedTuple):
-    """How one kind of batch is converted. The first two are `Feeding`'s."""
+    """How one kind of batch is converted. The first two are `InputOptions`'s."""
 
     cast: bool
     clone: bool
@@ -35,10 +35,10 @@ class Conversion(NamedTuple):
     """False if what could be the lengths for `pack_padded_sequence` stays on the CPU."""
 
 
-def conversions(call: Call, like: Tensor, wants_indices: bool, feeding: Feeding) -> Iterator[Conversion]:
+def conversions(call: Call, like: Tensor, wants_indices: bool, input_options: InputOptions) -> Iterator[Conversion]:
     """Yield the likeliest for a model whose first weight is `like`, then any others that give a different result."""
-    yield (usual := Conversion(*feeding, tables_to_floats=not wants_indices))
-    if not feeding.cast and needs_cast(call, like):
+    yield (usual := Conversion(*input_options, tables_to_floats=not wants_indices))
+    if not input_options.cast and needs_cast(call, like):
         yield usual._replace(cast=True)
     others = [to_tensor(leaf) for leaf in leaves(call) if is_array(leaf) and not isinstance(leaf, Tensor)]
     # Bytes are left out: they are images that have yet to be scaled.

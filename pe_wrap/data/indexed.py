@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from ..base import checks
 from ..base.nested import is_array, map_leaves, tensors, to_tensor
 from ..base.randomness import borrowed_randomness
+from .arguments import DataAdapter, Kind, count_rows
 from .calls import TARGET_KEYS, Collate, targets_in
-from .columns import Columns, aligned
-from .form import Expected, Kind, count_rows
+from .schema import Schema, aligned
 
 _KEPT_OPTIONS = (
     *("num_workers", "worker_init_fn", "pin_memory", "multiprocessing_context"),
@@ -38,7 +38,7 @@ def with_weights(dataset: Any, weights: Any) -> Dataset[tuple[Any, Any, Tensor]]
     """
     if isinstance(dataset, DataLoader):
         raise TypeError("with_weights takes the loader's dataset. Build a new DataLoader over its result.")
-    return _Weighted(Indexed.of(dataset, Expected(), "dataset", Columns()).dataset, weights, _split_item)
+    return _Weighted(Indexed.of(dataset, DataAdapter(), "dataset", Schema()).dataset, weights, _split_item)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Indexed:
     collate: Collate
 
     @classmethod
-    def of(cls, data: Any, expected: Expected, name: str, columns: Columns) -> Indexed:
+    def of(cls, data: Any, expected: DataAdapter, name: str, columns: Schema) -> Indexed:
         """Find the dataset in `data`, or refuse data that has no stable order."""
         (kind, data, _), batch_size = expected.argument(data), expected.batch_size
         if kind is Kind.EXAMPLES:
@@ -84,7 +84,7 @@ class Indexed:
             return self.in_order()
         return DataLoader(self.dataset, collate_fn=self.collate, **self._sampling, **self._workers)
 
-    def for_training(self, weights: Tensor, expected: Expected) -> DataLoader[Any]:
+    def for_training(self, weights: Tensor, expected: DataAdapter) -> DataLoader[Any]:
         """Return a loader of `(inputs, targets, weights)`, with the user's sampler or else shuffled."""
         rows, collate = _Weighted(self.dataset, weights, _whole_item), functools.partial(_with_weights, self.collate)
         loader = _Splitting(rows, collate_fn=collate, **self._sampling, **self._workers)
@@ -142,7 +142,7 @@ class _Weighted(Dataset[Any]):
 class _Splitting(DataLoader[Any]):
     """Splits each batch in this process, since `unpack` may be a lambda, which cannot be sent to a spawned worker."""
 
-    expected: Expected
+    expected: DataAdapter
 
     def __iter__(self) -> Iterator[tuple[Any, Any, Tensor]]:  # type: ignore[override]
         for batch, weights in super().__iter__():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..base import checks
 from ..base.nested import to_tensor
-from ..data.columns import check_order
+from ..data.schema import check_order
 from ..ensemble import ProbabilisticEnsemble, parts_of
 from ..predictive.prediction import Prediction
 from .thresholds import NOTHING, chances_at, lowest_threshold

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base import checks
-from ..data.columns import MAX_COLUMNS
+from ..data.schema import MAX_COLUMNS
 from ..ensemble import ProbabilisticEnsemble, parts_of
 from ..novelty.fairness import LEVEL
 from ..predictive.prediction import Prediction

@@ -52,7 +52,7 @@ def select(pe: ProbabilisticEnsemble, pool: Any, n: int) -> Tensor:
             kept.add(best)
 
     batches = (batch._replace(targets=None) for batch in runner.batches(state, pool, "pool"))
-    runner.read(state, batches, add, labelled=False, tapped=False, finite=False)
+    runner.read(state, batches, add, labelled=False, hooked=False, finite=False)
     if waiting < n:
         raise ValueError(f"The pool has {waiting:,} usable rows, fewer than n={n:,}.")
     best = _most_in_doubt(kept, room)

@@ -71,7 +71,7 @@ def read_verdicts(runner: Runner, state: State, data: Any, shares: Shares) -> Ve
         wrong.append(owners[mistaken].bincount(minlength=len(examples)) > 0)
 
     runner.read(
-        state, runner.batches(state, data, "data"), add, labelled=True, tapped=False, finite=False, sketch=sketch
+        state, runner.batches(state, data, "data"), add, labelled=True, hooked=False, finite=False, sketch=sketch
     )
     if not count:
         raise ValueError("data has no labelled rows. If it is an iterator, it may have been used up.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..base.buffers import RowBuffers
-from ..base.features import HeadFeatures
+from ..base.features import MemberFeatures
 from ..base.rows import ALL, take
 from ..base.stacking import stacked
 from ..novelty.ranks import finite
@@ -61,7 +61,7 @@ def read_records(runner: Runner, state: State, data: Any, name: str, labelled: b
                     parts[method].add(record)
         examples += len(seen.counted)
 
-    runner.read(state, runner.batches(state, data, name), add, labelled=labelled, tapped=calibrated, everyone=True)
+    runner.read(state, runner.batches(state, data, name), add, labelled=labelled, hooked=calibrated, everyone=True)
     if not parts:
         raise ValueError(f"{name} has no rows to evaluate. If it is an iterator, it may have been used up.")
     return {method: {key: value.cpu() for key, value in buffers.result().items()} for method, buffers in parts.items()}
@@ -76,7 +76,7 @@ def _ours(readout: Readout, moments: Moments, targets: Tensor | None, gaps: Tens
 
 
 def _others(
-    readout: Readout, features: Sequence[HeadFeatures], rows: Tensor, targets: Tensor | None
+    readout: Readout, features: Sequence[MemberFeatures], rows: Tensor, targets: Tensor | None
 ) -> Iterator[tuple[str, Record]]:
     """Score what the user had: all members, with equal weights and no posteriors."""
     task, calibration, like = readout.task, readout.calibration, readout.gaussians.like

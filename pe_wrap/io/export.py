@@ -18,10 +18,10 @@ from ..base.checks import brief
 from ..base.files import replacing, writing
 from ..base.internals import recurrences_as_loops
 from ..base.nested import common_length, map_leaves, take_rows, tensors
-from ..capture.plan import Plans
+from ..data.arguments import Kind
 from ..data.calls import Call
 from ..data.conversion import Conversion, convert
-from ..data.form import Kind
+from ..extract.extractor import Extractor
 from ..passes.predict import predict
 from ..passes.runner import Runner, computing
 from ..predictive.prediction import Prediction
@@ -76,17 +76,17 @@ class _Graph(nn.Module):
 
     def __init__(self, runner: Runner, state: State, example: Call) -> None:
         super().__init__()
-        with runner.running(state, tapped=False) as features_of:
+        with runner.running(state, hooked=False) as features_of:
             routes = [tuple(part.route for part in found.parts) for found in features_of(_as_batch(example))]
         heads = (state.members[index].fitted.head for index in state.active)
         self._heads = [replace(head, traced_routes=own) for head, own in zip(heads, routes, strict=True)]
-        self.sources, self._tapped = features_of.sources, state.calibration is not None
+        self.sources, self._hooked = features_of.sources, state.calibration is not None
         self.models = nn.ModuleList(dict.fromkeys(source.model for source in features_of.sources))
         self.readout, self.training = runner.readout(state), False
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         # Tracing gives the models other tensors, so the plans are made here.
-        fields = self.readout(Plans(self.sources, self._heads, self._tapped)(_as_batch(Call(args, kwargs))))
+        fields = self.readout(Extractor(self.sources, self._heads, self._hooked)(_as_batch(Call(args, kwargs))))
         return {name: value for name, value in fields.items() if not name.startswith("_")}
 
 
@@ -101,7 +101,7 @@ def _example_call(runner: Runner, state: State, example: Any) -> Call:
     args = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
     keywords = len(args) == 1 and isinstance(args[0], Mapping)
     call = Call((), dict(first.signature.without_targets(args[0]))) if keywords else Call(args, {})
-    how = Conversion(*state.first_head.feeding, tables_to_floats=not first.wants_indices)
+    how = Conversion(*state.first_head.input_options, tables_to_floats=not first.wants_indices)
     return convert(call, first.first_weight, how)
 
 

@@ -1,39 +1,10 @@
 """Pickles of release 0.1, which name its internal classes. They are read as plain attributes, into format version 1."""
 
-import importlib
 import json
 import math
-import sys
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-
-from ..base.rows import Layout
-from ..predictive.features import Features
-
-_GONE = {
-    "capture.backbone": ("Backbone",),
-    "capture.features": ("HeadFeatures",),
-    "capture.fingerprint": ("Sentinel",),
-    "engine": ("Engine",),
-    "fitting": (),
-    "fitting.collective": ("Collective",),
-    "fitting.overlap": ("RowSketch",),
-    "predictive.clusters": ("Clusters",),
-    "predictive.novelty": ("Novelty",),
-    "state": ("Calibration", "Fit", "FittedMember", "MemberOptions", "Options"),
-}
-"""The names that no longer exist. The others still do, and the files in tests/formats keep them there."""
-
-
-def register() -> None:
-    """Let `pickle` find those names."""
-    importlib.import_module("pe_wrap.state")
-    for module, names in _GONE.items():
-        holder = sys.modules.setdefault(f"pe_wrap.{module}", ModuleType(f"pe_wrap.{module}"))
-        vars(holder).update(dict.fromkeys(names, SimpleNamespace))
-    vars(sys.modules["pe_wrap.capture.features"]).update(Features=Features, Layout=Layout)
 
 
 def repack(engine: Any) -> dict[str, Any]:

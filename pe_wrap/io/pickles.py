@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ..capture.source import sources_of
+from ..extract.model import wrap_models
 from ..passes.runner import Runner
 from ..state.records import State
 from . import schema
@@ -31,7 +31,7 @@ def pack(runner: Runner, state: State) -> dict[str, Any]:
 def _unpack(packed: dict[str, Any]) -> tuple[Runner, State]:
     """Undo `pack`. The models are checked on first use, since one that holds the ensemble is not yet whole."""
     state = schema.decode(packed["tensors"], packed["description"], "The pickle")
-    sources = sources_of(packed["models"], state.options.variance, packed["backbone"])
+    sources = wrap_models(packed["models"], state.options.variance, packed["backbone"])
     return Runner(sources, packed["unpack"], packed["collate_fn"], packed["progress"]), state
 
 

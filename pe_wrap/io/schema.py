@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 from ..base import checks
-from ..capture.fingerprint import Fingerprint
-from ..capture.head import Head, Part
-from ..capture.linear import Layer
-from ..capture.outputs import Slot
-from ..capture.padding import Padding
-from ..capture.taps import Tap
-from ..data.columns import Columns
-from ..data.conversion import Feeding
-from ..data.form import Form
+from ..data.arguments import InputSpec
+from ..data.conversion import InputOptions
 from ..data.overlap import RowSketch, Trace
+from ..data.schema import Schema
+from ..extract.fingerprint import Fingerprint
+from ..extract.head import Head, Part
+from ..extract.hooks import FeatureHook
+from ..extract.linear import Layer
+from ..extract.outputs import Slot
+from ..extract.padding import Padding
 from ..novelty.clusters import Clusters
 from ..novelty.distances import CappedClusters
 from ..posterior import Curvature, VocabularyKron, structure_of
@@ -136,11 +136,11 @@ def _encode_member(tensors: Tensors, prefix: str, member: MemberState) -> dict[s
         "width": component.width,
         "signals": list(component.signals),
         "layers": component.layers,
-        "taps": [named(tap, _TAP) for tap in head.taps],
+        "taps": [named(tap, _TAP) for tap in head.hooks],
         "padding": head.padding and named(head.padding, _PADDING),
         "parts": [named(part.layer, _LAYER) | named(part, _PART) for part in head.parts],
         "slot": head.slot and named(head.slot, _SLOT),
-        "head": named(head, _HEAD) | {"feeding": [head.feeding.cast, head.feeding.clone]},
+        "head": named(head, _HEAD) | {"feeding": [head.input_options.cast, head.input_options.clone]},
     }
 
 
@@ -170,7 +170,7 @@ def _decode(tensors: Tensors, description: dict[str, Any]) -> State:
         raise ValueError(f"{min(absent)} is missing")
     options = arguments.shared_options(**{name: description["options"][name] for name in _OPTIONS})
     names = (tuple(map(tuple, description["columns"][name])) for name in _COLUMNS)
-    options = replace(options, columns=Columns(*names)._replace(shifts=description["columns"]["shifts"]))  # type: ignore[arg-type]
+    options = replace(options, columns=Schema(*names)._replace(shifts=description["columns"]["shifts"]))  # type: ignore[arg-type]
     saved, read = description["members"], Reader(tensors, N=len(description["members"]))
     weights = read("mixture_weights", "N")
     if not math.isclose(weights.sum(), 1):
@@ -180,7 +180,7 @@ def _decode(tensors: Tensors, description: dict[str, Any]) -> State:
         task, outputs = VOCABULARY if fit["vocabulary"] else TASKS[fit["task"]], saved[0]["head"]["outputs"]
         read.sizes |= {"C": outputs, "G": task.groups(outputs), "J": task.drawn(outputs) if task.coupled else 1}
         dtype = torch.float64 if fit["double"] else torch.float32
-        noise, form = decode_noise(read, "noise", fit["noise"]), Form(**fields(fit["form"], _FORM))
+        noise, form = decode_noise(read, "noise", fit["noise"]), InputSpec(**fields(fit["form"], _FORM))
         adaptation = fit["adaptation"] and Adaptation(**fields(fit["adaptation"], _ADAPTATION))
         traces = {name: Trace(**fields(own, _TRACE)) for name, own in fit["traces"].items()}
         fit = Fit(
@@ -213,14 +213,14 @@ def _decode_fitted(
     head = Head(
         tuple(Part(Layer(**fields(part, _LAYER)), **fields(part, _PART)) for part in saved["parts"]),
         slot=saved["slot"] and Slot(**fields(saved["slot"], _SLOT)),
-        feeding=Feeding(*saved["head"]["feeding"]),
-        taps=tuple(Tap(**fields(tap, _TAP)) for tap in saved["taps"]),
+        input_options=InputOptions(*saved["head"]["feeding"]),
+        hooks=tuple(FeatureHook(**fields(tap, _TAP)) for tap in saved["taps"]),
         padding=saved["padding"] and Padding(**fields(saved["padding"], _PADDING)),
         stored=read.optional(f"{prefix}.head.stored", "CD"),
         **fields(saved["head"], _HEAD),
     )
     layers = tuple(saved["layers"])
-    if layers[:-1] != tuple(tap.size for tap in head.taps):
+    if layers[:-1] != tuple(tap.size for tap in head.hooks):
         raise ValueError("the layers' widths are not those of the taps")
     if head.outputs != read.sizes["C"]:
         raise ValueError("the members' numbers of outputs differ")

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..base.files import checksum, load_tensors, save_tensors
 from ..base.internals import named_tensor
-from ..capture.fingerprint import digests, kinds_of, matches
-from ..capture.source import Source, sources_of
+from ..extract.fingerprint import digests, kinds_of, matches
+from ..extract.model import WrappedModel, wrap_models
 from ..passes.runner import Runner
 from ..state.records import State
 from . import schema
@@ -62,13 +62,13 @@ def _matched(runner: Runner, tensors: Mapping[str, Tensor], text: str, origin: s
     if state.options.backbone != (runner.backbone is not None):
         remedy = "with a backbone. Pass it as backbone=" if state.options.backbone else "without a backbone"
         raise ValueError(f"{origin} was fitted {remedy}.")
-    sources = sources_of((source.given for source in runner.sources), state.options.variance, runner.backbone)
+    sources = wrap_models((source.given for source in runner.sources), state.options.variance, runner.backbone)
     _check_models(list({m.source: m.fitted.fingerprint.digest for m in state.members}.values()), sources, origin)
     runner, members = replace(runner, sources=sources), []
     for source, member in zip(runner.of(state), state.members, strict=True):
         fitted, head = member.fitted, member.fitted.head
         try:
-            for name in (*(p.layer.weight for p in head.parts if not p.layer.shape), *(t.weight for t in head.taps)):
+            for name in (*(p.layer.weight for p in head.parts if not p.layer.shape), *(t.weight for t in head.hooks)):
                 named_tensor(source.model, name)
             weights = head.tensors(source.model)
         except KeyError:
@@ -80,7 +80,7 @@ def _matched(runner: Runner, tensors: Mapping[str, Tensor], text: str, origin: s
     return runner, runner.trust(replace(state, members=tuple(members)))
 
 
-def _check_models(saved: list[str], sources: Sequence[Source], origin: str) -> None:
+def _check_models(saved: list[str], sources: Sequence[WrappedModel], origin: str) -> None:
     if len(saved) != len(sources):
         raise ValueError(f"{origin} was fitted for {len(saved)} models; got {len(sources)}.")
     found = digests(source.model for source in sources)

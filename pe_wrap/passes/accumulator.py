@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from ..base.features import HeadFeatures
+from ..base.features import MemberFeatures
 from ..base.internals import named_tensor
 from ..base.precision import at_least_float32, with_float64
 from ..base.rows import chunks, take
 from ..base.stacking import folded
 from ..base.sums import Gathering, Sums, add_squares, zero_sums
-from ..capture.fingerprint import Fingerprint, kinds_of
-from ..capture.head import Head, Part
-from ..capture.source import Source
+from ..extract.fingerprint import Fingerprint, kinds_of
+from ..extract.head import Head, Part
+from ..extract.model import WrappedModel
 from ..novelty import clusters
 from ..posterior import VocabularyKron, laplace_torch, structure_of
 from ..predictive.gaussians import Component
@@ -26,7 +26,7 @@ _UNLABELLED = math.inf
 """Stands for the targets of a batch that has none. Unlike a missing target, NaN, it leaves the curvature alone."""
 
 
-def prior_mean(source: Source, head: Head, options: MemberOptions) -> Tensor:
+def prior_mean(source: WrappedModel, head: Head, options: MemberOptions) -> Tensor:
     """Return θ₀, arranged as `Head.theta` is."""
     has_bias, part = head.has_bias, head.parts[0]
     units = len(named_tensor(source.model, part.layer.weight)) if head.is_one_layer else head.outputs
@@ -53,7 +53,7 @@ class Accumulator:
     """Sums one member's curvature and signals in float64, in memory that does not grow with the rows."""
 
     def __init__(
-        self, source: Source, head: Head, task: Task, shared: Options, own: MemberOptions, rough: bool
+        self, source: WrappedModel, head: Head, task: Task, shared: Options, own: MemberOptions, rough: bool
     ) -> None:
         """If `rough`, it also learns where the member's errors are large."""
         self._source, self._head, self._task, self._own = source, head, task, own
@@ -74,7 +74,7 @@ class Accumulator:
             "losses": (outputs,),
         }
         shapes |= {"roughness": (width + 1, 2 * outputs + 1)} if rough else {}
-        self._widths = (*(tap.size for tap in head.taps), min(width - head.has_bias, clusters.HEAD_WIDTH))
+        self._widths = (*(tap.size for tap in head.hooks), min(width - head.has_bias, clusters.HEAD_WIDTH))
         self._signal_sums = zero_sums(clusters.sum_shapes(task.groups(outputs), self._widths), self.device)
         self.sums, self._autodiff = zero_sums(shapes, self.device), None
         if shared.backend != "closed_form":
@@ -89,7 +89,7 @@ class Accumulator:
         columns = {"layers": sum(self._widths), "mean": kept}
         self._for_signals = Gathering(self._add_to_signals, columns, 1024, self.device)
 
-    def add(self, found: HeadFeatures, targets: Tensor | None, counted: Tensor | None, shown: Tensor | None) -> None:
+    def add(self, found: MemberFeatures, targets: Tensor | None, counted: Tensor | None, shown: Tensor | None) -> None:
         """Add the `counted` rows of a batch to the posterior and the `shown` ones to the signals. None means all."""
         for rows in chunks(len(found.mean) if counted is None else counted, self._for_posterior.capacity):
             mean = take(found.mean, rows)

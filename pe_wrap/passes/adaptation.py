@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..base.checks import warn
-from ..base.features import HeadFeatures
+from ..base.features import MemberFeatures
 from ..base.precision import CPU, without_autocast
 from ..base.rows import take
 from ..base.stacking import folded
@@ -125,7 +125,7 @@ def _adapted(runner: Runner, state: State, batches: Sequence[Seen], sketch: RowS
 def _without_wild_rows(batches: Sequence[Seen]) -> Sequence[Seen]:
     """One row with a code such as −9999 among its inputs would outweigh all others."""
 
-    def lengths_in(found: HeadFeatures, rows: Tensor) -> Tensor:
+    def lengths_in(found: MemberFeatures, rows: Tensor) -> Tensor:
         return torch.cat([found.phi(some, torch.float64, CPU).norm(dim=1) for some in rows.split(4096)])
 
     lengths = torch.cat([torch.stack([lengths_in(f, seen.rows) for f in seen.features], dim=1) for seen in batches])

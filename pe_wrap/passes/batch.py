@@ -12,17 +12,17 @@ from torch import Tensor
 
 from ..base.buffers import joined
 from ..base.checks import brief
-from ..base.features import HeadFeatures
+from ..base.features import MemberFeatures
 from ..base.nested import common_length, is_array, leaves, plain, take_rows, tensors, to_tensor
 from ..base.precision import at_least_float32
 from ..base.rows import ALL, IGNORED, chunks, take
 from ..base.stacking import stacked
-from ..capture.padding import Padding
-from ..capture.source import Source
 from ..data.calls import TARGET_KEYS, Call, target_tensor
-from ..data.columns import Columns, check_order, table_of
 from ..data.labels import categories_of, numbered
 from ..data.overlap import RowSketch
+from ..data.schema import Schema, check_order, table_of
+from ..extract.model import WrappedModel
+from ..extract.padding import Padding
 from ..tasks import Targets, Task
 from ..tasks.shortlists import in_brief, likeliest_of
 
@@ -32,7 +32,7 @@ _BRIEF_ENTRIES = 2**19
 class Seen(NamedTuple):
     """What the members showed of a batch, and which of its rows count."""
 
-    features: Sequence[HeadFeatures]
+    features: Sequence[MemberFeatures]
     targets: Tensor | None
     """(rows, C)."""
     counted: Tensor
@@ -94,7 +94,7 @@ class Batch(NamedTuple):
     targets: Any
     where: str
     ignore_index: int
-    columns: Columns
+    columns: Schema
     extras: bool
     """Whether further items followed the targets."""
     row_index: Any
@@ -102,7 +102,7 @@ class Batch(NamedTuple):
     labels: Mapping[str, int]
     """The output that each name of a label stands for."""
 
-    def seen(self, task: Task, features: Sequence[HeadFeatures], labelled: bool, guessed: bool = False) -> Seen:
+    def seen(self, task: Task, features: Sequence[MemberFeatures], labelled: bool, guessed: bool = False) -> Seen:
         """Read the targets if `labelled`. Otherwise there may be none, or foreign ones, which still mark padding."""
         first, values = features[0], None
         ignored = torch.zeros(len(first.mean), dtype=torch.bool)
@@ -116,7 +116,7 @@ class Batch(NamedTuple):
         features = with_table(features, self.call, integers=bool(self.columns.inputs))
         return Seen(features, values, ~ignored.view(positions[0], math.prod(positions[1:])), self.where)
 
-    def add_to(self, sketch: RowSketch, seen: Seen, source: Source, padding: Padding | None) -> None:
+    def add_to(self, sketch: RowSketch, seen: Seen, source: WrappedModel, padding: Padding | None) -> None:
         """Add the examples that count to a sketch, without their padding."""
         inputs = source.signature.named(self.call) if padding else {}
         lengths = padding.lengths(inputs) if padding and padding.input in inputs else []
@@ -145,7 +145,7 @@ class Batch(NamedTuple):
             return self.call
         return take_rows(self.call, kept.nonzero()[:, 0]) if kept.any() else None
 
-    def read_targets(self, task: Task, features: HeadFeatures, guessed: bool = False) -> Targets:
+    def read_targets(self, task: Task, features: MemberFeatures, guessed: bool = False) -> Targets:
         """Check the targets against the outputs."""
         check_order(self.call, self.targets)
         raw = self.target_tensor(task.discrete)
@@ -170,7 +170,7 @@ class Batch(NamedTuple):
         except ValueError as error:
             raise ValueError(f"In {self.where}, {error}.") from None
 
-    def _ignored_among_foreign(self, task: Task, features: HeadFeatures) -> Tensor | None:
+    def _ignored_among_foreign(self, task: Task, features: MemberFeatures) -> Tensor | None:
         """Find the rows that do not count from targets that need not be valid, if they are numbers for each row."""
         if not isinstance(self.targets, Tensor) and np.asarray(self.targets).dtype.kind not in "biuf":
             return None
@@ -191,7 +191,7 @@ class Batch(NamedTuple):
         )
 
 
-def with_table(features: Sequence[HeadFeatures], call: Call, integers: bool) -> Sequence[HeadFeatures]:
+def with_table(features: Sequence[MemberFeatures], call: Call, integers: bool) -> Sequence[MemberFeatures]:
     """Add the inputs to what the first member saw, if they are a table with one result a row."""
     table = table_of(call, integers)
     if table is None or features[0].layout.positions != table.shape[:1]:
@@ -205,7 +205,7 @@ class FiniteCheck:
     def __init__(self) -> None:
         self._pending: list[tuple[Tensor, str, str]] = []
 
-    def add(self, sources: Sequence[Source], seen: Seen) -> None:
+    def add(self, sources: Sequence[WrappedModel], seen: Seen) -> None:
         """Check the rows that count of each member's outputs, which NaN or infinity in its features would reach."""
         rows = ALL if seen.counted.all() else seen.rows
         for source, found in zip(sources, seen.features, strict=True):

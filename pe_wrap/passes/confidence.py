@@ -4,7 +4,7 @@ import torch
 
 from ..base.buffers import joined
 from ..base.checks import warn
-from ..base.features import HeadFeatures, LayerInput
+from ..base.features import LayerInput, MemberFeatures
 from ..base.precision import at_least_float32
 from ..base.rows import Layout, Rows, take
 from ..predictive.gaussians import Moments
@@ -20,7 +20,7 @@ class ConfidenceCheck:
     """Keeps the features of the first few training rows."""
 
     def __init__(self) -> None:
-        self._batches: list[list[HeadFeatures]] = []
+        self._batches: list[list[MemberFeatures]] = []
         self._room, self._targets = _ROWS, list[torch.Tensor]()
 
     def add(self, seen: Seen) -> None:
@@ -32,7 +32,7 @@ class ConfidenceCheck:
             phis = (
                 LayerInput(f.phi(rows, at_least_float32(f.mean.dtype), f.mean.device), False) for f in seen.features
             )
-            self._batches.append([HeadFeatures(take(f.mean, rows), layout, (next(phis),)) for f in seen.features])
+            self._batches.append([MemberFeatures(take(f.mean, rows), layout, (next(phis),)) for f in seen.features])
 
     def warn(self, runner: Runner, state: State) -> None:
         """Warn about a fitted state, unless labels have calibrated it or the user has chosen its priors."""

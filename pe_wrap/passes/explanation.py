@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..base.nested import is_array, to_tensor
 from ..data.calls import Call
-from ..data.columns import MAX_COLUMNS, aligned
+from ..data.schema import MAX_COLUMNS, aligned
 from ..state.records import State
 from .predict import predict
 from .runner import Runner

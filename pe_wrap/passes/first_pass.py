@@ -9,19 +9,19 @@ from typing import NamedTuple
 import torch
 
 from ..base.checks import warn
-from ..base.features import HeadFeatures
-from ..capture.borrowing import eval_mode
-from ..capture.fingerprint import digests
-from ..capture.head import Head
-from ..capture.padding import ATTENTION_MASK, Inputs
-from ..capture.plan import Plans
-from ..capture.probe import find_heads, takes_lists
-from ..capture.source import WRAP_REMEDY, Source
-from ..capture.tapping import with_taps
+from ..base.features import MemberFeatures
+from ..data.arguments import InputSpec
 from ..data.calls import UNPACK_REMEDY
-from ..data.columns import Columns
-from ..data.form import Form
 from ..data.overlap import RowSketch
+from ..data.schema import Schema
+from ..extract.borrowing import eval_mode
+from ..extract.extractor import Extractor
+from ..extract.fingerprint import digests
+from ..extract.head import Head
+from ..extract.head_search import find_heads, takes_lists
+from ..extract.hook_search import with_hooks
+from ..extract.model import WRAP_REMEDY, WrappedModel
+from ..extract.padding import ATTENTION_MASK, Inputs
 from ..state.records import MemberState, State
 from ..tasks import TASKS, Task
 from ..tasks.guessing import check_reading, declared_task, guess_task, settle_task
@@ -37,8 +37,8 @@ class Verdict(NamedTuple):
     members: tuple[MemberState, ...]
     heads: list[Head]
     double: bool
-    form: Form
-    columns: Columns
+    form: InputSpec
+    columns: Schema
     labelled: bool
 
 
@@ -59,7 +59,7 @@ class FirstPass:
         return self.state.members[len(self.earlier) :]
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[WrappedModel]:
         """The source of each."""
         return self.runner.of(self.state)[len(self.earlier) :]
 
@@ -82,7 +82,7 @@ class FirstPass:
                     self._skipped = True
                     continue
                 heads = self._find_heads(batch._replace(call=call))
-                features_of = Plans(self.sources, heads, tapped=True)
+                features_of = Extractor(self.sources, heads, hooked=True)
             features = features_of(batch.call)
             verdict = self._verdict = self._verdict or self._decide(heads, features, batch, named, labelled)
             task, guessed = verdict.task, named is None and heads[0].link is None
@@ -119,7 +119,7 @@ class FirstPass:
                 f"{self.name} has no rows, so there is nothing to fit. If it is an iterator, it may have been used up."
             )
         outlines = [
-            (p.task.name, p.double, [(h.name, h.ndim, h.axis, h.outputs, h.link, h.taps) for h in p.heads])
+            (p.task.name, p.double, [(h.name, h.ndim, h.axis, h.outputs, h.link, h.hooks) for h in p.heads])
             for p in verdicts
         ]
         if any(outline != outlines[0] for outline in outlines) or len({options for *_, options in gathered}) > 1:
@@ -144,12 +144,12 @@ class FirstPass:
             found += own
         self.state = replace(self.state, members=(*self.earlier, *members))
         return [
-            with_taps(source, one.call, one.head, member.options.novelty_layers, one.upstream, batch.call)
+            with_hooks(source, one.call, one.head, member.options.novelty_layers, one.upstream, batch.call)
             for source, one, member in zip(self.sources, found, members, strict=True)
         ]
 
     def _decide(
-        self, heads: list[Head], features: list[HeadFeatures], batch: Batch, named: str | None, labelled: bool | None
+        self, heads: list[Head], features: list[MemberFeatures], batch: Batch, named: str | None, labelled: bool | None
     ) -> Verdict:
         if batch.extras and heads[0].path not in ((), (0,)) and self.pending[0].options.head is not None:
             raise ValueError(
@@ -187,7 +187,7 @@ class FirstPass:
             members=self.state.members,
             heads=heads,
             double=all(found.mean.dtype == torch.float64 for found in features),
-            form=Form.of(batch.call, takes_lists(self.sources[0], batch.call)),
+            form=InputSpec.of(batch.call, takes_lists(self.sources[0], batch.call)),
             columns=batch.columns,
             labelled=labelled is not False,
         )

@@ -14,12 +14,12 @@ from ..base.internals import outside_graphs
 from ..base.nested import map_leaves
 from ..base.precision import without_autocast
 from ..base.randomness import borrowed_randomness
-from ..capture.borrowing import FrozenParameters
-from ..capture.padding import ATTENTION_MASK
-from ..capture.plan import Plans
+from ..data.arguments import Argument, Kind
 from ..data.calls import Call
-from ..data.columns import index_of
-from ..data.form import Argument, Kind
+from ..data.schema import index_of
+from ..extract.borrowing import FrozenParameters
+from ..extract.extractor import Extractor
+from ..extract.padding import ATTENTION_MASK
 from ..predictive import sampling
 from ..predictive.cascade import Cascade
 from ..predictive.features import Features
@@ -52,7 +52,7 @@ def predict(runner: Runner, state: State, call: Call) -> Prediction:
             results.add({"_real": members[0].real_positions().to(runner.device)})  # The results do not show it.
 
     with torch.no_grad():
-        index = _for_each_batch(runner, state, call, add, tapped=state.calibration is not None, finish=add)
+        index = _for_each_batch(runner, state, call, add, hooked=state.calibration is not None, finish=add)
     fields = results.result()
     if "_columns" in fields and len(fields["_columns"]) != len(fields["epistemic"]):  # Some batches were no table.
         del fields["_columns"]
@@ -83,7 +83,7 @@ def forward(runner: Runner, state: State, call: Call) -> torch.Tensor:
 def features(runner: Runner, state: State, call: Call) -> Features:
     """Run the models and keep what the heads saw."""
     with torch.no_grad():
-        batches, index = _kept(runner, state, call, tapped=True, everyone=True)
+        batches, index = _kept(runner, state, call, hooked=True, everyone=True)
     return Features(batches, *_identity(state), index)
 
 
@@ -134,7 +134,7 @@ def _for_each_batch(
     state: State,
     call: Call,
     use: Callable[[Members], None],
-    tapped: bool = False,
+    hooked: bool = False,
     everyone: bool = False,
     finish: Callable[[Members, Call], None] | None = None,
 ) -> Any:
@@ -142,10 +142,10 @@ def _for_each_batch(
 
     With early exit and a function to `finish` a batch, only the first member is run, and that function replaces `use`.
     """
-    with runner.running(state, tapped, everyone) as features_of:
+    with runner.running(state, hooked, everyone) as features_of:
         reference, rule = state.applied.reference, finish and state.applied.early_exit
         features_of = runner.plans((rule.member,)) if rule else features_of
-        keeps_table = tapped and (everyone or bool(reference and reference.table))
+        keeps_table = hooked and (everyone or bool(reference and reference.table))
 
         def run(own: Call) -> None:
             members = _run(features_of, own)
@@ -177,7 +177,7 @@ def _for_each_batch(
         return argument.row_index if any(index is None for index in indexes) else indexes[0].append(indexes[1:])
 
 
-def _run(features_of: Plans, call: Call) -> Members:
+def _run(features_of: Extractor, call: Call) -> Members:
     if not torch.is_grad_enabled():
         return features_of(call)
     # An input that is itself a Parameter must keep its gradient.
@@ -190,7 +190,7 @@ def _identity(state: State) -> tuple[tuple[str, ...], Any]:
     """Return which models and heads features come from, and how their outputs were read."""
     fits = [member.fitted for member in state.members]
     models = tuple(f.fingerprint.digest + f.head.parts[0].layer.weight + str(f.head.slot or "") for f in fits)
-    return models, (state.options.variance, [[list(tap) for tap in fit.head.taps] for fit in fits])
+    return models, (state.options.variance, [[list(tap) for tap in fit.head.hooks] for fit in fits])
 
 
 def _check_origin(state: State, given: Features) -> None:

@@ -61,7 +61,7 @@ def _for_each_example(
     runner: Runner, state: State, data: Indexed, function: Callable[[Seen], Tensor], labelled: bool
 ) -> Tensor:
     parts, batches = list[Tensor](), runner.batches(state, data.in_order(), "data")
-    runner.read(state, batches, lambda seen: parts.append(function(seen)), labelled=labelled, tapped=False)
+    runner.read(state, batches, lambda seen: parts.append(function(seen)), labelled=labelled, hooked=False)
     if (count := sum(map(len, parts))) != len(data.dataset) or not count:
         raise ValueError(
             f"The data has {len(data.dataset)} rows, but the models' outputs have {count} along their first axis, so "

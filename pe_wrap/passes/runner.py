@@ -11,19 +11,19 @@ import torch
 from ..base.precision import without_autocast
 from ..base.progress import with_progress
 from ..base.randomness import borrowed_randomness
-from ..capture.borrowing import eval_mode
-from ..capture.fingerprint import Fingerprint, Snapshot, digests, kinds_of, matches
-from ..capture.head import Head
-from ..capture.plan import Plans
-from ..capture.source import Source
+from ..data.arguments import Argument, DataAdapter, Kind, Outputs
 from ..data.calls import Call, Collate, Unpack
-from ..data.columns import aligned, index_of
-from ..data.form import Argument, Expected, Kind, Outputs
 from ..data.indexed import Indexed
 from ..data.labels import label_numbers
-from ..data.later_targets import TargetForm
 from ..data.overlap import RowSketch
+from ..data.schema import aligned, index_of
+from ..data.targets import TargetForm
 from ..data.text import TextMemory, Texts, is_tokenizer
+from ..extract.borrowing import eval_mode
+from ..extract.extractor import Extractor
+from ..extract.fingerprint import Fingerprint, Snapshot, digests, kinds_of, matches
+from ..extract.head import Head
+from ..extract.model import WrappedModel
 from ..predictive.readout import Readout
 from ..state.records import State
 from .batch import Batch, FiniteCheck, Seen
@@ -33,9 +33,9 @@ from .processes import Processes
 class _Settled(NamedTuple):
     """What holds for some fitted members for as long as their models stay as they are."""
 
-    members: list[tuple[Source, Fingerprint, Head]]
+    members: list[tuple[WrappedModel, Fingerprint, Head]]
     snapshot: Snapshot
-    plans: dict[tuple[tuple[int, ...], bool], Plans]
+    plans: dict[tuple[tuple[int, ...], bool], Extractor]
     """By the members that are run, and whether their taps are read."""
 
 
@@ -43,7 +43,7 @@ class _Settled(NamedTuple):
 class Runner:
     """Runs the sources for the members of a state. It holds nothing that was learnt."""
 
-    sources: tuple[Source, ...]
+    sources: tuple[WrappedModel, ...]
     unpack: Unpack | None = None
     collate: Collate | None = None
     progress: bool | None = None
@@ -61,11 +61,11 @@ class Runner:
         """The module that all models read, as it was given."""
         return self.sources[0].backbone
 
-    def of(self, state: State) -> list[Source]:
+    def of(self, state: State) -> list[WrappedModel]:
         """Return each member's source."""
         return [self.sources[member.source] for member in state.members]
 
-    def expected(self, state: State) -> Expected:
+    def expected(self, state: State) -> DataAdapter:
         """Gather what is known of the data."""
         options, fit, outputs = state.options, state.fit, None
         if fit and state.members[0].learnt:
@@ -75,9 +75,9 @@ class Runner:
         collate, labels = self.collate, label_numbers(source.config for source in self.sources)
         if is_tokenizer(collate):
             collate = Texts(collate, [n for source in self.sources for n in source.token_limits], labels, self._texts)
-        return Expected(
+        return DataAdapter(
             batch_size=options.batch_size,
-            signature=self.sources[0].signature if self.sources else Expected.signature,
+            signature=self.sources[0].signature if self.sources else DataAdapter.signature,
             collate=collate,
             unpack=self.unpack,
             form=fit.form if fit else None,
@@ -152,7 +152,7 @@ class Runner:
         return now
 
     @contextmanager
-    def running(self, state: State, tapped: bool = True, everyone: bool = False) -> Iterator[Plans]:
+    def running(self, state: State, hooked: bool = True, everyone: bool = False) -> Iterator[Extractor]:
         """Check the models, hold them in eval mode, and yield the map from a call to the members' features.
 
         That is of the members with a weight unless it is of `everyone`, and without what only novelty needs unless
@@ -160,16 +160,16 @@ class Runner:
         """
         settled, members = self._checked(state), tuple(range(len(state.members)) if everyone else state.active)
         with eval_mode(settled.snapshot.modules):
-            yield self.plans(members, tapped or state.exits_early)
+            yield self.plans(members, hooked or state.exits_early)
 
-    def plans(self, members: tuple[int, ...], tapped: bool = True) -> Plans:
+    def plans(self, members: tuple[int, ...], hooked: bool = True) -> Extractor:
         """Return that map for some members, while `running`."""
         settled = self._settled
         assert settled is not None
-        if (members, tapped) not in settled.plans:
+        if (members, hooked) not in settled.plans:
             sources, _, heads = zip(*(settled.members[index] for index in members), strict=True)
-            settled.plans[members, tapped] = Plans(sources, heads, tapped)
-        return settled.plans[members, tapped]
+            settled.plans[members, hooked] = Extractor(sources, heads, hooked)
+        return settled.plans[members, hooked]
 
     def read(
         self,
@@ -178,14 +178,14 @@ class Runner:
         use: Callable[[Seen], None],
         *,
         labelled: bool,
-        tapped: bool = True,
+        hooked: bool = True,
         everyone: bool = False,
         finite: bool = True,
         sketch: RowSketch | None = None,
     ) -> None:
         """Show `use` what the members see of each batch, as for `running`. The outputs must be `finite` if so asked."""
         check = FiniteCheck()
-        with computing(), self.running(state, tapped, everyone) as features_of:
+        with computing(), self.running(state, hooked, everyone) as features_of:
             for batch in batches:
                 seen = batch.seen(state.fitted.task, features_of(batch.call), labelled)
                 if finite:
@@ -205,7 +205,7 @@ class Runner:
     def _label_numbers(self) -> dict[str, int]:
         return label_numbers(source.config for source in self.sources)
 
-    def _members(self, state: State) -> list[tuple[Source, Fingerprint, Head]]:
+    def _members(self, state: State) -> list[tuple[WrappedModel, Fingerprint, Head]]:
         return [(self.sources[m.source], m.fitted.fingerprint, m.fitted.head) for m in state.members]
 
     def _settle(self, state: State) -> _Settled:

@@ -2,8 +2,8 @@
 
 import math
 
-from ..capture.head import Head
-from ..capture.source import Source
+from ..extract.head import Head
+from ..extract.model import WrappedModel
 from ..posterior import structure_of
 from ..state.records import Options
 from ..tasks import VOCABULARY, Task
@@ -14,7 +14,7 @@ _MANY = 4096
 """Above so many classes, factorising Kronecker's class factor takes minutes."""
 
 
-def sized_task(task: Task, sources: list[Source], heads: list[Head], options: Options, is_settled: bool) -> Task:
+def sized_task(task: Task, sources: list[WrappedModel], heads: list[Head], options: Options, is_settled: bool) -> Task:
     """Return the task, or refuse the heads.
 
     Under the default structure, a softmax over many classes is a vocabulary if it is applied at each position, or if

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..base.checks import brief
-from ..base.features import HeadFeatures
+from ..base.features import MemberFeatures
 from ..base.nested import common_length, take_rows
 from ..data.calls import Call
 from ..state.records import State
@@ -14,8 +14,8 @@ from .runner import Runner, computing
 
 
 def later_members(
-    runner: Runner, state: State, call: Call, first: HeadFeatures, examples: Tensor
-) -> list[HeadFeatures]:
+    runner: Runner, state: State, call: Call, first: MemberFeatures, examples: Tensor
+) -> list[MemberFeatures]:
     """Return what the members other than the `first` see of these examples. The runner must be running."""
     assert state.applied.early_exit is not None
     features_of = runner.plans(tuple(index for index in state.active if index != state.applied.early_exit.member))
@@ -30,7 +30,7 @@ def later_members(
 
 def check_rows(runner: Runner, state: State, call: Call) -> None:
     """Refuse inputs of which the members cannot be given a few rows, judged by one batch."""
-    with computing(), runner.running(state, tapped=False) as features_of:
+    with computing(), runner.running(state, hooked=False) as features_of:
         whole = features_of(call)
         count = whole[0].layout.positions[0]
         if state.first_head.sequence_first or common_length(call) != count:
@@ -45,7 +45,7 @@ def check_rows(runner: Runner, state: State, call: Call) -> None:
                 raise _refusal("a model's output for a row depends on the other rows of its batch")
 
 
-def _agree(cut: Sequence[HeadFeatures], whole: Sequence[HeadFeatures]) -> bool:
+def _agree(cut: Sequence[MemberFeatures], whole: Sequence[MemberFeatures]) -> bool:
     """Compare the outputs up to rounding. Outputs of another length make `later_members` run the whole batch."""
     for own, other in zip(cut, whole, strict=True):
         if own.mean.shape == other.mean.shape:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.features import HeadFeatures, Members
+from ..base.features import MemberFeatures, Members
 from ..novelty.curves import Curves
 from ..tasks import Task
 from ..tasks.base import Fields
@@ -25,7 +25,7 @@ class Gate(NamedTuple):
     """`novelty_score`, or `example_novelty` for tokens and pixels."""
 
     @classmethod
-    def of(cls, task: Task, found: HeadFeatures, fields: Fields) -> "Gate":
+    def of(cls, task: Task, found: MemberFeatures, fields: Fields) -> "Gate":
         """Read it from that member's own prediction."""
         layout = found.layout
         doubt = fields["total"] if task.discrete else fields["epistemic"] / fields["total"]
@@ -67,7 +67,7 @@ class Cascade(Readout):
         whole = super().forward(features)
         return self._finished(_chosen(on, whole, self._as_all(fields, features[0].layout.axis)))
 
-    def skipping(self, own: HeadFeatures, others: Callable[[Tensor], Members]) -> Fields:
+    def skipping(self, own: MemberFeatures, others: Callable[[Tensor], Members]) -> Fields:
         """Return the same from the first member's features, and a function from examples to the others' features."""
         fields, on = self._asked([own])
         fields, examples = self._as_all(fields, own.layout.axis), on.nonzero()[:, 0]

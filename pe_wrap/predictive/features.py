@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.features import HeadFeatures, LayerInput, Window
+from ..base.features import LayerInput, MemberFeatures, Window
 from ..base.precision import CPU
 from ..base.rows import ALL, Layout
 
@@ -18,7 +18,7 @@ class Features(Sequence[Tensor]):
     """
 
     def __init__(
-        self, batches: Sequence[Sequence[HeadFeatures]], models: tuple[str, ...], reading: Any, index: Any
+        self, batches: Sequence[Sequence[MemberFeatures]], models: tuple[str, ...], reading: Any, index: Any
     ) -> None:
         self._batches, self._models, self._reading, self._index = batches, models, reading, index
 
@@ -41,19 +41,19 @@ class Features(Sequence[Tensor]):
         )
 
 
-def _packed(found: HeadFeatures) -> dict[str, Any]:
+def _packed(found: MemberFeatures) -> dict[str, Any]:
     parts = [part._asdict() | {"window": part.window and tuple(part.window)} for part in found.parts]
     fields = {name: value for name, value in found._asdict().items() if name != "brief"}  # Only a fit has those.
     return fields | {"layout": tuple(found.layout), "parts": parts}
 
 
-def _unpacked(stored: Any) -> HeadFeatures:
+def _unpacked(stored: Any) -> MemberFeatures:
     """Format version 1 stored an object, and versions 1 and 2 have the last layer's input among the other fields."""
     given = stored if isinstance(stored, dict) else vars(stored)
     parts = given.get("parts") or [_earlier_part(part) for part in (*given.get("before", ()), given)]
     parts = tuple(LayerInput(**part | {"window": part["window"] and Window(*part["window"])}) for part in parts)
-    rest = {name: given[name] for name in HeadFeatures._field_defaults if name in given}
-    return HeadFeatures(given["mean"], Layout(*given["layout"]), parts, **rest)
+    rest = {name: given[name] for name in MemberFeatures._field_defaults if name in given}
+    return MemberFeatures(given["mean"], Layout(*given["layout"]), parts, **rest)
 
 
 def _earlier_part(given: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..base.features import HeadFeatures
+from ..base.features import MemberFeatures
 from ..base.precision import without_autocast
 from ..base.rows import ALL, Rows, chunks, take
 from ..base.stacking import folded, side_by_side, stack, stacked, with_negatives
@@ -134,7 +134,7 @@ class Gaussians:
         """How many rows' moments, and the knots of their signals' curves, fit in a chunk."""
 
     def each_chunk(
-        self, use: Use[Result], features: Sequence[HeadFeatures], rows: Tensor | None, signals: bool, points: int
+        self, use: Use[Result], features: Sequence[MemberFeatures], rows: Tensor | None, signals: bool, points: int
     ) -> Iterator[Result]:
         """Apply `use` to these `rows` of a batch, or all, as many at a time as fit in a chunk with so many `points`."""
         count, size = features[0].mean.shape[0], self.rows_for(points)
@@ -168,7 +168,7 @@ class Gaussians:
         pairs = (with_negatives(points) if self.task.discrete else points).to(self.like.dtype).to(self.like.device)
         return lambda roots: roots[..., None] * pairs[:, None]
 
-    def _moments(self, features: Sequence[HeadFeatures], rows: Rows, with_signals: bool) -> Moments:
+    def _moments(self, features: Sequence[MemberFeatures], rows: Rows, with_signals: bool) -> Moments:
         like, inputs = self.like, [member.inputs(rows) for member in features]
         mean = stacked([member.mean for member in features], rows, like)
         ones, signals = like.new_ones(mean.shape[1], 1), None

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..base import checks
 from ..base.buffers import concatenated
 from ..base.rows import IGNORED, Layout, Rows, chunks
-from ..data.later_targets import TargetForm
+from ..data.targets import TargetForm
 from ..novelty.ranks import MIN_EXAMPLES
 from ..tasks import TASKS, Draws
 from ..tasks.errors import quantile

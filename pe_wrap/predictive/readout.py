@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.buffers import RowBuffer, concatenated, joined
-from ..base.features import HeadFeatures
+from ..base.features import MemberFeatures
 from ..base.precision import widest
 from ..base.rows import IGNORED, Rows, chunks, take
 from ..novelty.ranks import Ranker, peaks
@@ -37,7 +37,7 @@ class Readout(nn.Module):
         )
         self._scaling, self._both = Scaler([scaling], like), Scaler([scaling, wide], like)
 
-    def forward(self, features: Sequence[HeadFeatures]) -> Fields:
+    def forward(self, features: Sequence[MemberFeatures]) -> Fields:
         """Return the fields of a batch's `Prediction`, arranged as its output is."""
         first, ranker, signals, gaps = features[0], self._ranker, RowBuffer(axis=1), self.gaps(features)
 
@@ -70,7 +70,7 @@ class Readout(nn.Module):
                 arranged["_columns"] = first.table
         return arranged
 
-    def gaps(self, features: Sequence[HeadFeatures]) -> Tensor | None:
+    def gaps(self, features: Sequence[MemberFeatures]) -> Tensor | None:
         """Return (rows,): those whose novelty is unknown because their input holds NaN.
 
         They are the rows that the NaN reached. If the models filled it and no held-out row had a gap, they are all of
@@ -85,23 +85,23 @@ class Readout(nn.Module):
         reached = reached if self._ranker.has_gaps else reached | ~reached.any(1, keepdim=True)
         return (reached & missing.to(device)[:, None]).flatten()
 
-    def output(self, features: Sequence[HeadFeatures]) -> Tensor:
+    def output(self, features: Sequence[MemberFeatures]) -> Tensor:
         """Return what the ensemble's own `forward` gives for a batch."""
         parts = self.each_chunk(lambda _, moments: self.task.output(self.draws(moments), self.weights), features)
         return features[0].layout.restore(concatenated(parts))
 
-    def summary(self, features: Sequence[HeadFeatures]) -> Fields:
+    def summary(self, features: Sequence[MemberFeatures]) -> Fields:
         """Return the fields other than novelty's, with one row a position."""
         return joined(self.each_chunk(lambda _, moments: self.summarise(moments), features))
 
     def answering(
-        self, features: Sequence[HeadFeatures], rows: Tensor
-    ) -> Iterator[tuple["Readout", Sequence[HeadFeatures], Tensor]]:
+        self, features: Sequence[MemberFeatures], rows: Tensor
+    ) -> Iterator[tuple["Readout", Sequence[MemberFeatures], Tensor]]:
         """Share out a batch's `rows` among the readouts whose moments answer them, each with the features it reads."""
         yield self, features, rows
 
     def each_chunk(
-        self, use: Use[Result], features: Sequence[HeadFeatures], rows: Tensor | None = None, signals: bool = False
+        self, use: Use[Result], features: Sequence[MemberFeatures], rows: Tensor | None = None, signals: bool = False
     ) -> Iterator[Result]:
         """Apply `use` to these `rows` of a batch, or all, as many at a time as can be summarised."""
         points = self.gaussians.points * (2 if signals and self._widened else 1)

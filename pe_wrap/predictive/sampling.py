@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..base.features import HeadFeatures
+from ..base.features import MemberFeatures
 from ..base.precision import CPU, with_float64
 from ..base.rows import ALL, chunks, take
 from ..base.stacking import stacked
@@ -29,7 +29,7 @@ def check_size(n: int, rows: int, outputs: int) -> None:
         )
 
 
-def scaled_means(readout: Readout, members: Sequence[HeadFeatures]) -> Tensor:
+def scaled_means(readout: Readout, members: Sequence[MemberFeatures]) -> Tensor:
     """Return (N, rows, C): the members' calibrated outputs, in float64."""
     like = torch.empty(0, dtype=torch.float64, device=with_float64(members[0].mean.device))
     mean = stacked([found.mean for found in members], ALL, like)
@@ -42,7 +42,7 @@ def scaled_means(readout: Readout, members: Sequence[HeadFeatures]) -> Tensor:
 def sample(
     readout: Readout,
     weights: Tensor,
-    batches: Sequence[Sequence[HeadFeatures]],
+    batches: Sequence[Sequence[MemberFeatures]],
     n: int,
     generator: torch.Generator | None,
 ) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..base import checks
 from ..base.checks import warn
 from ..base.nested import is_array
-from ..capture.borrowing import unwrap
-from ..capture.outputs import VARIANCE_FORMS
+from ..extract.borrowing import unwrap
+from ..extract.outputs import VARIANCE_FORMS
 from ..posterior import STRUCTURES
 from ..posterior.laplace_torch import BACKENDS
 from ..tasks import TASKS, Regression

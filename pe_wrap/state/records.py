@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ..base.precision import without_autocast
 from ..base.rows import IGNORED
-from ..capture.fingerprint import Fingerprint
-from ..capture.head import Head
-from ..data.columns import Columns
-from ..data.form import Form
+from ..data.arguments import InputSpec
 from ..data.overlap import RowSketch, Trace
+from ..data.schema import Schema
+from ..extract.fingerprint import Fingerprint
+from ..extract.head import Head
 from ..predictive.cascade import Cascade
 from ..predictive.gaussians import Component, Gaussians
 from ..predictive.readout import Readout
@@ -40,7 +40,7 @@ class Options:
     member_axis: int | None = None
     ignore_index: int = IGNORED
     backbone: bool = False
-    columns: Columns = Columns()  # noqa: RUF009
+    columns: Schema = Schema()  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Fit:
     noise: Noise | None
     dtype: torch.dtype
     """The type of the predictions: float64 if all models are, and otherwise float32."""
-    form: Form
+    form: InputSpec
     cross_fitted: bool = False
     """Whether held-out rows stood in for training rows. The next held-out rows then do so again."""
     seen: RowSketch | Trace = field(default_factory=RowSketch)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.features import HeadFeatures
+from ..base.features import MemberFeatures
 from ..base.rows import IGNORED
 from .softmax import Classification, is_distribution
 from .targets import per_output, squeezed
@@ -38,7 +38,7 @@ def settle_task(name: str, outputs: int, link: str | None, label: str) -> str:
     return name
 
 
-def check_reading(task: str | None, features: HeadFeatures, joined: bool, targets: Tensor | None, label: str) -> None:
+def check_reading(task: str | None, features: MemberFeatures, joined: bool, targets: Tensor | None, label: str) -> None:
     """Refuse outputs that one softmax a row would misread."""
     layout, outputs = features.layout, features.mean.shape[1]
     one_a_row = targets is not None and targets.numel() == layout.positions[0]
@@ -62,7 +62,7 @@ def check_reading(task: str | None, features: HeadFeatures, joined: bool, target
             )
 
 
-def guess_task(features: HeadFeatures, link: str | None, targets: Tensor | None) -> str:
+def guess_task(features: MemberFeatures, link: str | None, targets: Tensor | None) -> str:
     """Return the task's name, or raise an error that asks for it."""
     outputs = features.mean.shape[1]
     if link in ("softmax", "log_softmax"):

@@ -14,11 +14,11 @@ from ..base import checks
 from ..base.nested import is_array, leaves, to_tensor
 from ..base.randomness import borrowed_randomness
 from ..base.rows import sampled
-from ..capture.source import Source
 from ..data.calls import target_tensor
-from ..data.columns import Columns
 from ..data.indexed import Indexed
+from ..data.schema import Schema
 from ..ensemble import ProbabilisticEnsemble, parts_of
+from ..extract.model import WrappedModel
 from ..passes import fit
 from ..passes.held_out import calibrate, read_held_out
 from ..passes.row_weights import auel_weights
@@ -76,7 +76,7 @@ def train_auel(
     runner, blank = parts_of(ProbabilisticEnsemble.from_models([nn.Identity() for _ in range(n_members)], **options))
     if isinstance(train_data, tuple):
         blank = replace(
-            blank, options=replace(blank.options, columns=Columns().completed(train_data[:-1], train_data[-1:]))
+            blank, options=replace(blank.options, columns=Schema().completed(train_data[:-1], train_data[-1:]))
         )
     data, seed = runner.indexed(blank, train_data, "train_data"), blank.options.seed
     settings: dict[str, Any] = {"a": a, "seed": seed, "rows": len(data.dataset), "batch_size": data.batch_size}
@@ -118,7 +118,7 @@ def _with_model(runner: Runner, model: nn.Module, device: torch.device | str | N
     arguments.check_model(model, f"Member {index}")
     if any(model is source.given for source in runner.sources):
         raise ValueError("make_model returned the same model twice. It must build a fresh one on each call.")
-    source = Source(model if device is None else model.to(device), index, variance)
+    source = WrappedModel(model if device is None else model.to(device), index, variance)
     return replace(runner, sources=(*runner.sources, source))
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..base import checks
 from ..base.randomness import borrowed_randomness
-from ..capture.source import sources_of
 from ..ensemble import ProbabilisticEnsemble, parts_of
+from ..extract.model import wrap_models
 from ..passes.fit import fit
 from ..passes.held_out import calibrate
 from ..passes.row_weights import assignment_weights
@@ -53,7 +53,7 @@ def refine_members(
     with borrowed_randomness(seed):
         weights = assignment_weights(runner, state, data, top)
     copies = replace(
-        runner, sources=sources_of((copy.deepcopy(s.model) for s in runner.sources), state.options.variance, None)
+        runner, sources=wrap_models((copy.deepcopy(s.model) for s in runner.sources), state.options.variance, None)
     )
     for index, (source, member) in enumerate(zip(copies.of(state), state.members, strict=True)):
         default = Trainer(copies, replace(state, members=(member,)), val_data, learning_rate, epochs, 200, 1, True)

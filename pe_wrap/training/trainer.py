@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 
 from ..base.nested import common_length
 from ..base.progress import with_progress
-from ..capture.borrowing import unwrap
-from ..capture.outputs import VARIANCE_FORMS, follow, mean_and_noise
 from ..data.calls import Call, target_tensor
+from ..extract.borrowing import unwrap
+from ..extract.outputs import VARIANCE_FORMS, follow, mean_and_noise
 from ..passes.runner import Runner
 from ..state.records import State
 from .loss import auel_loss, regression_mean
@@ -106,7 +106,7 @@ class Trainer:
             values := target_tensor(targets, self.probed.options.ignore_index, self.probed.fitted.task.discrete)
         ) is None:
             raise ValueError("Training needs targets. Give (inputs, targets) batches, or pass unpack=.")
-        output, _ = source.call(call, head.feeding, nullcontext)
+        output, _ = source.call(call, head.input_options, nullcontext)
         if source.variance is not None:
             mean, noise = mean_and_noise(output, head.path, 1 if head.axis == 1 else -1)
             variance = VARIANCE_FORMS[source.variance](noise)

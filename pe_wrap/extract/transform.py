@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.features import MIXED, SAME, SELECTED, HeadFeatures, LayerInput
+from ..base.features import MIXED, SAME, SELECTED, LayerInput, MemberFeatures
 from ..base.nested import plain
 from ..base.precision import at_least_float32, widest
 from ..base.rows import ALL, Layout, as_rows, sampled
 from .head import Head, Part
 from .outputs import Unexplained
-from .tape import Tape
+from .recorder import Recorder
 
 _DENSE_ENTRIES = 2**23
 """Above this size, φ is kept as a sparse P and the layer's input, and is formed a chunk at a time."""
@@ -40,7 +40,7 @@ _LINKS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {
 """Each link's probabilities, and whether the model returns their logs."""
 
 
-class Tail:
+class OutputTransform:
     """One batch's steps after one part of a head.
 
     A `head` is always a description of those steps, as `measure` makes them, with this part alone. What needs no more
@@ -48,7 +48,7 @@ class Tail:
     """
 
     def __init__(
-        self, tape: Tape, part: Part, result: Tensor, shape: torch.Size, traced: bool = False, precise: bool = True
+        self, tape: Recorder, part: Part, result: Tensor, shape: torch.Size, traced: bool = False, precise: bool = True
     ) -> None:
         """If `precise`, the steps are replayed in float64, and otherwise in the model's own precision."""
         root = tape.roots[part.layer]
@@ -85,7 +85,7 @@ class Tail:
                 return replace(head, link=link, plain=self._plain)
         raise self._not_linear()
 
-    def features(self, head: Head, route: str | None = None) -> HeadFeatures:
+    def features(self, head: Head, route: str | None = None) -> MemberFeatures:
         """Return the batch's features, after checking that the steps are as the probe found them.
 
         While a graph is traced no values can be read. Then `route` gives the outcome on an example.
@@ -105,7 +105,7 @@ class Tail:
         source, layout = self._call.features.flatten(0, -2).to(dtype), Layout.of(self._result, head.axis)
         own = LayerInput(source, has_bias, window=self._call.window)
         if route is None:
-            return HeadFeatures(mean, layout, (LayerInput(source.new_zeros(0, own.width - has_bias), has_bias),))
+            return MemberFeatures(mean, layout, (LayerInput(source.new_zeros(0, own.width - has_bias), has_bias),))
         large, gain = not self._traced and len(mean) * own.width > _DENSE_ENTRIES, self.gain(head).to(dtype)
         if route == MIXED:
             mixing = self._sparse_map(head, own.width) if large else None
@@ -118,7 +118,7 @@ class Tail:
         if mixing is None or not large:
             dense = self._pushed_features(head, source) if mixing is None else own.values(ALL, mean)
             own = own._replace(places=dense, window=None, mixing=None)
-        return HeadFeatures(mean, layout, (own,))
+        return MemberFeatures(mean, layout, (own,))
 
     @property
     def adds_nothing(self) -> bool:

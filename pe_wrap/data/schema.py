@@ -16,7 +16,7 @@ Names = tuple[tuple[str, ...], ...]
 """The columns of some DataFrames."""
 
 
-class Columns(NamedTuple):
+class Schema(NamedTuple):
     """Those of the first DataFrames that an ensemble saw, and how its first labels lay."""
 
     inputs: Names = ()
@@ -24,7 +24,7 @@ class Columns(NamedTuple):
     shifts: bool | None = None
     """Whether a causal model's labels belong to the outputs before them, once that is known; see `Language`."""
 
-    def completed(self, inputs: Any, targets: Any) -> "Columns":
+    def completed(self, inputs: Any, targets: Any) -> "Schema":
         """Take from these what is not yet known."""
         return self._replace(inputs=self.inputs or columns_of(inputs), targets=self.targets or columns_of(targets))
 

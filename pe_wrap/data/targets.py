@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..base.rows import IGNORED
 from .calls import target_tensor, targets_in
-from .columns import Names, aligned, check_order
 from .labels import numbered
 from .language import next_tokens
+from .schema import Names, aligned, check_order
 
 
 class TargetForm(NamedTuple):

@@ -12,18 +12,18 @@ from ..base.precision import CPU, without_autocast
 from ..base.rows import sampled
 from .head import Head, Part
 from .linear import Layer, layer_call, operands
+from .model import WrappedModel
 from .operations import Function
 from .outputs import Unexplained
 from .reading import main_output, read, shape_of, theta_of
-from .source import Source
-from .tail import Tail
-from .tape import Tape, Wanted
+from .recorder import Recorder, Wanted
+from .transform import OutputTransform
 
 _FAILURES = 6
 """How many layers may fail before the rest are given up."""
 MEMBERS_REMEDY = "If they are members of an ensemble, pass member_axis= with the axis that they lie on"
 
-Run = Callable[[Callable[[Any], Tape]], tuple[Any, Tape]]
+Run = Callable[[Callable[[Any], Recorder]], tuple[Any, Recorder]]
 
 
 class Several(Unexplained):
@@ -36,12 +36,12 @@ class _Measured(NamedTuple):
     stacked: bool
 
 
-class Proof:
+class LinearityCheck:
     """One recorded pass, with `layers` as the candidates for the tensor and the member that `blank` names."""
 
-    def __init__(self, source: Source, run: Run, blank: Head, layers: Sequence[Layer], where: str) -> None:
+    def __init__(self, source: WrappedModel, run: Run, blank: Head, layers: Sequence[Layer], where: str) -> None:
         self._source, self._run, self._blank, self._layers, self._where = source, run, blank, layers, where
-        self._output, self._tape = run(lambda _: Tape(Wanted(source.model, layers)))
+        self._output, self._tape = run(lambda _: Recorder(Wanted(source.model, layers)))
 
     def head(self) -> Head:
         """Return the head made of all the layers that explain the output, or raise `Unexplained`."""
@@ -95,7 +95,7 @@ class Proof:
             arranged = tuple(result.shape[-count:]) if count else ()
             tried = replace(head, arranged=arranged, ndim=head.ndim - max(count - 1, 0))
             with without_autocast(result.device):
-                tail = Tail(tape, head.parts[0], result, shape_of(result, tried))
+                tail = OutputTransform(tape, head.parts[0], result, shape_of(result, tried))
                 try:
                     found = tail.measure(tried)
                 except Unexplained as error:
@@ -115,7 +115,7 @@ class Proof:
         # float16 overflows early, so the change must leave room for whatever scales the head's output.
         room = torch.finfo(before.mean.dtype).max / (100 * (1 + float(before.mean.abs().max())))
         changer = _Changer(tape, head, reach=4 * (1 + largest) * min(1.0, room))
-        output, changed = self._run(lambda _: Tape(Wanted(source.model, head.layers), change=changer))
+        output, changed = self._run(lambda _: Recorder(Wanted(source.model, head.layers), change=changer))
         after, other = read(source, output, changed, head), theta_of(changed, head)
         rows, scale = sampled(len(before.mean), 1024), head.scale_vector()
         phi = before.phi(rows, torch.float64, CPU)
@@ -139,7 +139,7 @@ class Proof:
 class _Changer:
     """Adds noise to a copy of what a layer's call is given, which leaves the model and any tied weight untouched."""
 
-    def __init__(self, before: Tape, head: Head, reach: float) -> None:
+    def __init__(self, before: Recorder, head: Head, reach: float) -> None:
         self._before, self._parts, self._reach = before, {part.layer: part for part in head.parts}, reach
         self._generator = torch.Generator().manual_seed(0)
 

@@ -26,13 +26,13 @@ from ..base.nested import (
     unmasked,
 )
 from .calls import Call, Collate, Signature, Unpack, is_mask
-from .columns import check_order, index_of
 from .examples import Collator, is_dataset, is_numbers
 from .labels import NAMES_REMEDY, categories_of, holds_objects, unknown_names
+from .schema import check_order, index_of
 from .text import PAIRS_REMEDY, Texts, is_text
 
 
-class Form(NamedTuple):
+class InputSpec(NamedTuple):
     """What the first training batch showed of the inputs. Files before format version 3 say only some of it."""
 
     inputs: int
@@ -47,7 +47,7 @@ class Form(NamedTuple):
     """Whether the model also runs on a list of such arrays, which is then its input and not a list of batches."""
 
     @classmethod
-    def of(cls, call: Call, takes_lists: bool) -> Form:
+    def of(cls, call: Call, takes_lists: bool) -> InputSpec:
         """Learn it from a batch's inputs."""
         first, shape = call.args[0], _first_shape(call.args[0])
         first = first[0] if type(first) is tuple and len(first) == 1 else first  # A tuple of one argument.
@@ -123,7 +123,7 @@ class Argument(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Expected:
+class DataAdapter:
     """What an ensemble knows of its data. Before a fit, that is neither `form` nor `outputs`."""
 
     batch_size: int = 1
@@ -131,7 +131,7 @@ class Expected:
     collate: Collate | None = None
     unpack: Unpack | None = None
     """The form says nothing of batches that go through it."""
-    form: Form | None = None
+    form: InputSpec | None = None
     outputs: Outputs | None = None
     task_is_given: bool = False
     """Without that, a first fit cannot do without targets."""

@@ -26,7 +26,7 @@ _FEW = 2**12
 """Up to so many entries `std_mean` is faster than its steps. Beyond that it is up to twenty times slower."""
 
 
-class Tap(NamedTuple):
+class FeatureHook(NamedTuple):
     """An earlier layer, and how to read it."""
 
     weight: str
@@ -50,7 +50,7 @@ class Tap(NamedTuple):
         return self.width * (1 + self.varying)
 
 
-class Sight(NamedTuple):
+class Activation(NamedTuple):
     """What a tap saw."""
 
     values: Tensor
@@ -59,12 +59,12 @@ class Sight(NamedTuple):
     positions: tuple[int, ...]
 
 
-class Taps:
+class Hooks:
     """Collects one pass's sights, from the first call that uses each tap's weight."""
 
-    def __init__(self, wanted: Mapping[int, Sequence[Tap]], padding: Padding | None, inputs: Inputs) -> None:
+    def __init__(self, wanted: Mapping[int, Sequence[FeatureHook]], padding: Padding | None, inputs: Inputs) -> None:
         """`wanted` has the taps by the ids of their weights."""
-        self.sights: dict[Tap, Sight] = {}
+        self.sights: dict[FeatureHook, Activation] = {}
         self.inputs, self._padding, self._waiting = inputs, padding, dict(wanted)
 
     def see(self, func: Function, args: Any, kwargs: Any, result: Any) -> None:
@@ -81,7 +81,7 @@ class Taps:
         for weight in weights:
             self._waiting.pop(id(weight), None)
 
-    def _look(self, tap: Tap, func: Function, values: Tensor) -> None:
+    def _look(self, tap: FeatureHook, func: Function, values: Tensor) -> None:
         rows = next((tensor.shape[0] for tensor in self.inputs.values() if tensor.ndim), 0)
         if values.ndim < 2 + tap.batch_axis or values.layout != torch.strided or values.is_nested or is_vmapped(values):
             return
@@ -92,9 +92,9 @@ class Taps:
                 return
             # The model has folded positions or windows into the batch axis.
             values = values.reshape(rows, -1, values.shape[-1])
-        self.sights[tap] = Sight(self._reduced(values, tap), func, tuple(values.shape[1:-1]))
+        self.sights[tap] = Activation(self._reduced(values, tap), func, tuple(values.shape[1:-1]))
 
-    def arranged(self, tap: Tap, positions: tuple[int, ...]) -> Tapped | None:
+    def arranged(self, tap: FeatureHook, positions: tuple[int, ...]) -> Tapped | None:
         """Match a sight to the rows of an output. Return None if the layer was skipped, or saw other rows."""
         values = self.sights[tap].values if tap in self.sights else None
         if values is None or values.shape[0] != positions[0] or values.shape[-1] != tap.size:
@@ -102,7 +102,7 @@ class Taps:
         index = None if len(positions) == 1 else _nearest(values.shape[:-1], positions, values.device)
         return as_rows(values, -1), index
 
-    def _reduced(self, values: Tensor, tap: Tap) -> Tensor:
+    def _reduced(self, values: Tensor, tap: FeatureHook) -> Tensor:
         """Return a tensor of its own, since the model may go on to change `values` in place."""
         dtype = at_least_float32(values.dtype)
         if tap.local or (values.ndim == 2 and not tap.varying):

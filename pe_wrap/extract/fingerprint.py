@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..base.internals import own_weights, registries
 from ..base.nested import leaves
-from .backbone import Chained
+from .model import Chained
 
 _COPIED = 2**14
 """The most entries of a head that are compared along with the samples. A larger one is compared where it lies."""

@@ -13,12 +13,11 @@ from torch.overrides import TorchFunctionMode
 from ..base.internals import is_vmapped, named_tensor
 from ..base.nested import map_leaves, plain, tensors
 from .head import Part
+from .hooks import TAPPED, FeatureHook, Hooks
 from .linear import KINDS, Layer, LayerCall, layer_call, marks_of, operands
-from .operations import CASTS, Function, before_cast, name_of, overwritten
+from .operations import CASTS, Function, Overwritten, Replay, Step, Tracked, before_cast, name_of, overwritten
 from .outputs import Slot
 from .padding import Inputs, Padding
-from .replay import Overwritten, Replay, Step, Tracked
-from .taps import TAPPED, Tap, Taps
 
 _LINKS = frozenset({"softmax", "log_softmax", "sigmoid", "expit", "log_sigmoid"})
 _AFTER_LINK = frozenset({"log", "exp"})
@@ -44,17 +43,17 @@ class Root:
 class Wanted:
     """What tapes of a model look for, by the weights' ids. It holds for as long as the model holds those tensors."""
 
-    def __init__(self, model: nn.Module, layers: Iterable[Layer], taps: Iterable[Tap] = ()) -> None:
-        self.model, self.layers, self.taps = model, dict[Key, list[Layer]](), dict[int, list[Tap]]()
+    def __init__(self, model: nn.Module, layers: Iterable[Layer], hooks: Iterable[FeatureHook] = ()) -> None:
+        self.model, self.layers, self.hooks = model, dict[Key, list[Layer]](), dict[int, list[FeatureHook]]()
         self.keys = {one: (one.kind, one.side, one.shape or id(named_tensor(model, one.weight))) for one in layers}
         for layer, key in self.keys.items():
             self.layers.setdefault(key, []).append(layer)
-        for tap in dict.fromkeys(taps):
-            self.taps.setdefault(id(named_tensor(model, tap.weight)), []).append(tap)
+        for tap in dict.fromkeys(hooks):
+            self.hooks.setdefault(id(named_tensor(model, tap.weight)), []).append(tap)
         self.computed = any(layer.shape for layer in self.keys)
 
 
-class Tape(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     """Catches some layers' inputs and outputs, and each later call that depends on such an output.
 
     A mode is local to its thread and sets no hooks. Until a layer runs it costs one lookup a call, and shows
@@ -64,7 +63,7 @@ class Tape(TorchFunctionMode):
     def __init__(
         self, wanted: Wanted, padding: Padding | None = None, inputs: Inputs | None = None, change: Change | None = None
     ) -> None:
-        self._wanted, self._change, self.taps = wanted, change, Taps(wanted.taps, padding, inputs or {})
+        self._wanted, self._change, self.hooks = wanted, change, Hooks(wanted.hooks, padding, inputs or {})
         self.counts: dict[Key, int] = {}
         self.roots: dict[Layer, Root] = {}
         self._slots: dict[int, int] = {}
@@ -74,7 +73,7 @@ class Tape(TorchFunctionMode):
         self._steps: list[Step] = []
         self._makers: dict[int, Step] = {}
         self._linked: set[int] = set()
-        self._overwritten, self._tapping = False, bool(wanted.taps)
+        self._overwritten, self._tapping = False, bool(wanted.hooks)
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -84,7 +83,7 @@ class Tape(TorchFunctionMode):
             return self._record_root(layer, func, args, kwargs)
         result = self._record_step(func, args, kwargs) if self.roots else func(*args, **kwargs)
         if self._tapping and func in TAPPED:
-            self.taps.see(func, args, kwargs, result)
+            self.hooks.see(func, args, kwargs, result)
         return result
 
     def calls(self, layer: Layer) -> int:

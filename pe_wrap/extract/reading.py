@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.features import HeadFeatures, LayerInput
+from ..base.features import LayerInput, MemberFeatures
 from ..base.nested import children, plain
 from ..base.precision import CPU, at_least_float32, without_autocast
 from ..base.rows import Layout, as_rows, sampled
 from .head import Head
+from .model import WrappedModel
 from .outputs import VARIANCE_FORMS, Unexplained, follow, mean_and_noise
-from .source import Source
-from .tail import Tail
-from .tape import Tape
+from .recorder import Recorder
+from .transform import OutputTransform
 
 _PRECISE_ENTRIES = 2**22
 """Larger outputs are first replayed in float32, which takes half the memory."""
 
 
-def read(source: Source, output: Any, tape: Tape, head: Head) -> HeadFeatures:
+def read(source: WrappedModel, output: Any, tape: Recorder, head: Head) -> MemberFeatures:
     """Return the features, or raise `Unexplained`."""
     for part in head.parts:
         if (calls := tape.calls(part.layer)) != part.layer.calls:
@@ -49,7 +49,7 @@ def read(source: Source, output: Any, tape: Tape, head: Head) -> HeadFeatures:
     return found._replace(variance=found.layout.rows(variance, head.outputs))
 
 
-def theta_of(tape: Tape, head: Head) -> Tensor:
+def theta_of(tape: Recorder, head: Head) -> Tensor:
     """Return the weights that the head's layers were given."""
     return head.assembled([tape.weights(part) for part in head.parts])
 
@@ -61,7 +61,7 @@ def shape_of(result: Tensor, head: Head) -> torch.Size:
     return torch.Size([1] * (head.ndim - len(shape))) + shape
 
 
-def main_output(source: Source, output: Any, tape: Tape, head: Head) -> tuple[Tensor, Tensor | None]:
+def main_output(source: WrappedModel, output: Any, tape: Recorder, head: Head) -> tuple[Tensor, Tensor | None]:
     """Return the tensor that the head must explain, and the predicted noise if `variance=` was given."""
     if source.variance is None and head.slot is None:
         return follow(output, head.path), None
@@ -78,13 +78,13 @@ def main_output(source: Source, output: Any, tape: Tape, head: Head) -> tuple[Te
     return result, noise
 
 
-def _own_output(tape: Tape, head: Head) -> HeadFeatures:
+def _own_output(tape: Recorder, head: Head) -> MemberFeatures:
     root = tape.roots[head.parts[0].layer]
     inputs = LayerInput(as_rows(root.call.features, -1), head.has_bias, window=root.call.window)
-    return HeadFeatures(as_rows(root.output, root.call.axis), Layout.of(root.output, root.call.axis), (inputs,))
+    return MemberFeatures(as_rows(root.output, root.call.axis), Layout.of(root.output, root.call.axis), (inputs,))
 
 
-def _passed_on(output: Any, tape: Tape, head: Head) -> HeadFeatures | None:
+def _passed_on(output: Any, tape: Recorder, head: Head) -> MemberFeatures | None:
     """Return the features if the steps' names show that they keep the layer's output. No value is read or replayed."""
     slot = head.slot
     if slot and isinstance(output, list | tuple) and slot.axis == 0 and len(output) == slot.members:
@@ -104,7 +104,7 @@ def _passed_on(output: Any, tape: Tape, head: Head) -> HeadFeatures | None:
     return found if tuple(shape) == found.layout.shape(head.outputs) else None
 
 
-def _rearranged(tape: Tape, head: Head, result: Tensor, shape: torch.Size) -> HeadFeatures | None:
+def _rearranged(tape: Recorder, head: Head, result: Tensor, shape: torch.Size) -> MemberFeatures | None:
     """Return the features if the result has the values of the layer's own output, however they were moved about."""
     if not head.is_whole_layer or head.link:
         return None
@@ -118,7 +118,7 @@ def _rearranged(tape: Tape, head: Head, result: Tensor, shape: torch.Size) -> He
     return found._replace(layout=Layout.of(result, head.axis)) if same else None
 
 
-def _through_steps(tape: Tape, head: Head, result: Tensor, shape: torch.Size) -> HeadFeatures:
+def _through_steps(tape: Recorder, head: Head, result: Tensor, shape: torch.Size) -> MemberFeatures:
     routes: Sequence[str | None] = head.traced_routes or [None] * len(head.parts)
     parts = head.parts[-len(routes) :]  # Joined layers read the same features, so a graph needs only the last.
     *others, last = (
@@ -135,13 +135,13 @@ def _through_steps(tape: Tape, head: Head, result: Tensor, shape: torch.Size) ->
     return last
 
 
-def _of_part(tape: Tape, head: Head, result: Tensor, shape: torch.Size, route: str | None) -> HeadFeatures:
+def _of_part(tape: Recorder, head: Head, result: Tensor, shape: torch.Size, route: str | None) -> MemberFeatures:
     """Replay the steps after a head's only part, in float64 unless that costs too much or a graph is being traced."""
     if route is not None:  # A runtime for exported graphs may lack the float64 version of a step.
-        return Tail(tape, head.parts[0], result, shape, traced=True, precise=False).features(head, route)
+        return OutputTransform(tape, head.parts[0], result, shape, traced=True, precise=False).features(head, route)
     if result.numel() > _PRECISE_ENTRIES:
         # An offset would swallow float32's digits, and a check that fails may have failed by rounding.
         with suppress(Unexplained):
-            if (rough := Tail(tape, head.parts[0], result, shape, precise=False)).adds_nothing:
+            if (rough := OutputTransform(tape, head.parts[0], result, shape, precise=False)).adds_nothing:
                 return rough.features(head)
-    return Tail(tape, head.parts[0], result, shape).features(head)
+    return OutputTransform(tape, head.parts[0], result, shape).features(head)

@@ -1,4 +1,4 @@
-"""One of the user's models, and the way to call it, which is settled once for each kind of batch."""
+"""A model that reads the output of a backbone."""
 
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
@@ -11,13 +11,31 @@ import torch
 from torch import Tensor, nn
 
 from ..base.internals import uncompiled
-from ..base.nested import leaves, walk
+from ..base.nested import leaves, tensors, walk
 from ..data.calls import Call, Signature
-from ..data.conversion import Conversion, Feeding, conversions, convert
+from ..data.conversion import Conversion, InputOptions, conversions, convert
 from ..data.language import ANSWER_REMEDY, Language
 from ..data.text import LENGTH_REMEDY, token_limits
-from .backbone import Chained
 from .borrowing import unwrap
+
+
+class Chained(nn.Module):
+    """The two as one model, which is how they are probed. In a pass, all such models share the backbone's output."""
+
+    def __init__(self, backbone: nn.Module, model: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self._own, self.training = backbone, model, False
+        self._unpacks = len(Signature.of(model).required) > 1
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.finish(uncompiled(self.backbone)(*args, **kwargs))
+
+    def finish(self, shared: Any) -> Any:
+        """Run the model on a copy of the backbone's output, since it may change that in place."""
+        like = next(chain(self._own.parameters(), tensors(shared), [torch.empty(0)]))
+        (own,), _ = convert(Call((shared,), {}), like, Conversion(cast=False, clone=True))
+        return uncompiled(self._own)(*(own if self._unpacks and isinstance(own, tuple | list) else (own,)))
+
 
 WRAP_REMEDY = (
     "Wrap the model in a module that returns the output of one nn.Linear; the manual's page on models shows how."
@@ -36,7 +54,7 @@ class _Way(NamedTuple):
     """Keys that the model has said it does not take."""
 
 
-class Source:
+class WrappedModel:
     """A borrowed model, with what is needed to call it. It looks at the model only on first use."""
 
     def __init__(self, model: nn.Module, index: int, variance: str | None, backbone: nn.Module | None = None) -> None:
@@ -97,7 +115,7 @@ class Source:
     def call(
         self,
         call: Call,
-        feeding: Feeding,
+        input_options: InputOptions,
         watcher: Callable[[Call], Watcher],
         module: nn.Module | None = None,
         like: Tensor | None = None,
@@ -130,13 +148,13 @@ class Source:
 
         names = tuple([(name, *given.kwargs) for name, given in arrangements.items()])
         types = [(type(v), isinstance(v, Tensor | np.ndarray) and v.dtype) for v in leaves(tuple(call))]
-        kind = (names, frozenset(types), like.dtype, like.device, feeding)
+        kind = (names, frozenset(types), like.dtype, like.device, input_options)
         if kind in self.ways:
             return run(self.ways[kind])
         waiting = [
             _Way(name, conversion)
             for name, given in arrangements.items()
-            for conversion in conversions(given, like, self.wants_indices, feeding)
+            for conversion in conversions(given, like, self.wants_indices, input_options)
         ]
         errors = []
         while waiting:
@@ -163,6 +181,8 @@ def _refused_keys(error: Exception, keys: Iterable[str]) -> set[str]:
     return {key for key in keys if unexpected and repr(key) in str(error)}
 
 
-def sources_of(models: Iterable[nn.Module], variance: str | None, backbone: nn.Module | None) -> tuple[Source, ...]:
+def wrap_models(
+    models: Iterable[nn.Module], variance: str | None, backbone: nn.Module | None
+) -> tuple[WrappedModel, ...]:
     """Number the models."""
-    return tuple(Source(model, index, variance, backbone) for index, model in enumerate(models))
+    return tuple(WrappedModel(model, index, variance, backbone) for index, model in enumerate(models))

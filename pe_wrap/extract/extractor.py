@@ -8,49 +8,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.features import HeadFeatures, LayerInput, Tapped
+from ..base.features import LayerInput, MemberFeatures, Tapped
 from ..base.rows import Layout
 from ..data.calls import Call
 from ..data.language import DECODER_MASK
-from .backbone import Chained
 from .head import Head
+from .hooks import FeatureHook
 from .linear import OWN
+from .model import WRAP_REMEDY, Chained, WrappedModel
 from .outputs import Unexplained
 from .padding import ATTENTION_MASK, Inputs
 from .reading import read
-from .source import WRAP_REMEDY, Source
-from .tape import Tape, Wanted
-from .taps import Tap
+from .recorder import Recorder, Wanted
 
 
-class Plan:
+class ModelExtractor:
     """What is settled about one source: how it is called, and where its heads and taps are.
 
     It holds for as long as the model holds the same tensors. Unless `tapped`, it skips what only novelty needs.
     """
 
-    def __init__(self, source: Source, heads: Sequence[Head], tapped: bool, backbone_only: bool = False) -> None:
-        self.source, self.heads, self._tapped, self._like = source, heads, tapped, source.first_weight
+    def __init__(self, source: WrappedModel, heads: Sequence[Head], hooked: bool, backbone_only: bool = False) -> None:
+        self.source, self.heads, self._hooked, self._like = source, heads, hooked, source.first_weight
         layers = [layer for head in heads for layer in head.layers]
-        taps = [tap for head in heads for tap in head.taps if tapped]
+        hooks = [tap for head in heads for tap in head.hooks if hooked]
         self._module = source.model.get_submodule("backbone") if backbone_only else source.model
         if backbone_only:  # A computed weight is known by how many of its shape came before it, there too.
-            layers, taps = [one for one in layers if one.shape], [one for one in taps if not one.weight.startswith(OWN)]
-        self._wanted = Wanted(source.model, layers, taps)
+            layers, hooks = (
+                [one for one in layers if one.shape],
+                [one for one in hooks if not one.weight.startswith(OWN)],
+            )
+        self._wanted = Wanted(source.model, layers, hooks)
 
-    def run(self, call: Call) -> tuple[Any, Tape]:
+    def run(self, call: Call) -> tuple[Any, Recorder]:
         """Return the model's output, and the tape of its pass."""
-        return self.source.call(call, self.heads[0].feeding, self._tape, self._module, self._like)
+        return self.source.call(call, self.heads[0].input_options, self._tape, self._module, self._like)
 
-    def run_after(self, shared: Any, before: Tape) -> tuple[Any, Tape]:
+    def run_after(self, shared: Any, before: Recorder) -> tuple[Any, Recorder]:
         """Do the same from the result of running the backbone."""
         assert isinstance(self._module, Chained)
-        with Tape(self._wanted, self.heads[0].padding, before.taps.inputs) as tape:
+        with Recorder(self._wanted, self.heads[0].padding, before.hooks.inputs) as tape:
             tape.counts.update(before.counts)
-            tape.taps.sights.update(before.taps.sights)
+            tape.hooks.sights.update(before.hooks.sights)
             return self._module.finish(shared), tape
 
-    def features(self, output: Any, tape: Tape, head: Head) -> HeadFeatures:
+    def features(self, output: Any, tape: Recorder, head: Head) -> MemberFeatures:
         """Return what one of its heads saw."""
         try:
             found = read(self.source, output, tape, head)
@@ -60,31 +62,31 @@ class Plan:
                 + WRAP_REMEDY
             ) from None
         positions, padding = found.layout.positions, head.padding
-        if self._tapped and head.taps:
-            found = found._replace(layers=tuple([self._layer(tape, tap, positions) for tap in head.taps]))
-        if padding and padding.of_outputs and (real := padding.real(tape.taps.inputs, positions[1])) is not None:
+        if self._hooked and head.hooks:
+            found = found._replace(layers=tuple([self._layer(tape, tap, positions) for tap in head.hooks]))
+        if padding and padding.of_outputs and (real := padding.real(tape.hooks.inputs, positions[1])) is not None:
             found = found._replace(
                 real=real.flatten().to(found.mean.device), masked=padding.input in (ATTENTION_MASK, DECODER_MASK)
             )
         return found
 
-    def no_rows(self, head: Head) -> HeadFeatures:
+    def no_rows(self, head: Head) -> MemberFeatures:
         """Return the features of an empty batch, on which many models fail."""
         mean, width = self._like.new_empty(0, head.outputs), head.width(self.source.model) - head.has_bias
-        return HeadFeatures(
+        return MemberFeatures(
             mean=mean,
             layout=Layout((0,), head.axis, head.arranged),
             parts=(LayerInput(mean.new_empty(0, width), head.has_bias),),
             variance=None if self.source.variance is None else mean,
-            layers=tuple((mean.new_empty(0, tap.size), None) for tap in head.taps),
+            layers=tuple((mean.new_empty(0, tap.size), None) for tap in head.hooks),
         )
 
-    def _tape(self, fed: Call) -> Tape:
+    def _tape(self, fed: Call) -> Recorder:
         padding = self.heads[0].padding
-        return Tape(self._wanted, padding, self.source.signature.named(fed) if self._tapped or padding else None)
+        return Recorder(self._wanted, padding, self.source.signature.named(fed) if self._hooked or padding else None)
 
-    def _layer(self, tape: Tape, tap: Tap, positions: tuple[int, ...]) -> Tapped:
-        if (found := tape.taps.arranged(tap, positions)) is None:
+    def _layer(self, tape: Recorder, tap: FeatureHook, positions: tuple[int, ...]) -> Tapped:
+        if (found := tape.hooks.arranged(tap, positions)) is None:
             raise ValueError(
                 f"{self.source.label}: novelty reads the layer {tap.layer!r}, which on this batch did not run, or did "
                 "not have one row for each row of the output. Check that the inputs have their batch axis, as x[None] "
@@ -93,26 +95,28 @@ class Plan:
         return found
 
 
-class Plans:
+class Extractor:
     """Those of all members. Members of one source follow each other."""
 
-    def __init__(self, sources: Sequence[Source], heads: Sequence[Head], tapped: bool) -> None:
+    def __init__(self, sources: Sequence[WrappedModel], heads: Sequence[Head], hooked: bool) -> None:
         groups = groupby(zip(sources, heads, strict=True), key=lambda member: member[0])
-        self._plans = [Plan(source, [head for _, head in members], tapped) for source, members in groups]
-        self._backbone = None if sources[0].backbone is None else Plan(sources[0], heads, tapped, backbone_only=True)
-        self.sources, self._tapped = sources, tapped
+        self._plans = [ModelExtractor(source, [head for _, head in members], hooked) for source, members in groups]
+        self._backbone = (
+            None if sources[0].backbone is None else ModelExtractor(sources[0], heads, hooked, backbone_only=True)
+        )
+        self.sources, self._hooked = sources, hooked
         self._skips_empty = heads[0].ndim <= 2 and not heads[0].traced_routes
 
-    def __call__(self, call: Call) -> list[HeadFeatures]:
+    def __call__(self, call: Call) -> list[MemberFeatures]:
         """Return what each member's head saw."""
         if self._skips_empty and call.is_empty():
             return [plan.no_rows(head) for plan in self._plans for head in plan.heads]
-        found, shared = list[HeadFeatures](), self._backbone and self._backbone.run(call)
+        found, shared = list[MemberFeatures](), self._backbone and self._backbone.run(call)
         for plan in self._plans:
             output, tape = plan.run_after(*shared) if shared else plan.run(call)
             found += [plan.features(output, tape, head) for head in plan.heads]
-            if self._tapped and plan is self._plans[0]:
-                found[0] = found[0]._replace(missing=_missing(tape.taps.inputs, found[0].layout.positions[0]))
+            if self._hooked and plan is self._plans[0]:
+                found[0] = found[0]._replace(missing=_missing(tape.hooks.inputs, found[0].layout.positions[0]))
         for source, own in zip(self.sources, found, strict=True):
             if own.layout.positions != found[0].layout.positions or own.mean.shape[1] != found[0].mean.shape[1]:
                 shapes = [one.layout.shape(one.mean.shape[1]) for one in (own, found[0])]

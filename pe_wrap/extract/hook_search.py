@@ -17,13 +17,13 @@ from ..base.randomness import borrowed_randomness
 from ..data.calls import Call
 from ..data.language import DECODER_MASK
 from .head import Head
+from .hooks import TAPPED, Activation, FeatureHook
 from .linear import OWN
+from .model import WrappedModel
 from .operations import Function, name_of
 from .padding import ATTENTION_MASK, Inputs, Padding, candidates, holds_a_mask
 from .reading import read
-from .source import Source
-from .tape import Tape, Wanted
-from .taps import TAPPED, Sight, Tap
+from .recorder import Recorder, Wanted
 
 MAX_WIDTH = 128
 MAX_LOCAL_WIDTH = 64
@@ -37,14 +37,19 @@ _LOOKUPS = ("embedding", "one_hot")
 class _Run(NamedTuple):
     fed: Call
     inputs: Inputs
-    sights: dict[Tap, Sight]
+    sights: dict[FeatureHook, Activation]
     outputs: Tensor
     """(B, *positions, C)."""
     compared: list[Padding]
 
 
-def with_taps(
-    source: Source, call: Call, head: Head, names: Sequence[str] | None, among: Collection[str] | None, batch: Call
+def with_hooks(
+    source: WrappedModel,
+    call: Call,
+    head: Head,
+    names: Sequence[str] | None,
+    among: Collection[str] | None,
+    batch: Call,
 ) -> Head:
     """Return `head` with the layers in `names`, or else the first, middle and last that can be read.
 
@@ -64,17 +69,17 @@ def with_taps(
     if names is None:
         wide = [tap for tap in readable if tap.width >= _FEWEST_CHANNELS and (among is None or tap.weight in among)]
         pool = [tap for tap in wide if readable[tap] is not F.embedding] or wide[:1]
-        taps = [pool[0], pool[len(pool) // 2], pool[-1]] if pool else []
+        hooks = [pool[0], pool[len(pool) // 2], pool[-1]] if pool else []
         if failure and len(trial.weights) > len(head.layers):
             warn(f"{source.label}: novelty reads the head alone, as novelty_layers=() would ask, since {cause}")
     elif names and failure:
         raise ValueError(f"{source.label}: novelty_layers={list(names)} cannot be read, since {cause}") from failure
     else:
-        taps = sorted((_named(source, list(readable), name) for name in names), key=list(readable).index)
-    return replace(head, taps=tuple(dict.fromkeys(taps)), padding=padding)
+        hooks = sorted((_named(source, list(readable), name) for name in names), key=list(readable).index)
+    return replace(head, hooks=tuple(dict.fromkeys(hooks)), padding=padding)
 
 
-def _named(source: Source, readable: list[Tap], name: str) -> Tap:
+def _named(source: WrappedModel, readable: list[FeatureHook], name: str) -> FeatureHook:
     for whole, tap in product((name, f"backbone.{name}", f"{OWN}.{name}"), readable):
         if tap.weight == whole or tap.weight.startswith(f"{whole}."):
             return tap
@@ -86,7 +91,7 @@ def _named(source: Source, readable: list[Tap], name: str) -> Tap:
     )
 
 
-class _TrialTape(Tape):
+class _TrialTape(Recorder):
     """Also watches how the model indexes, and what it compares its inputs with.
 
     A few rows may tie in a sort, or all go to one expert, so their values cannot show that the model moves rows. What
@@ -109,7 +114,7 @@ class _TrialTape(Tape):
             self._note_comparison(*args)
         moved = any(id(tensor) in self._moved for tensor in given)
         if moved and func in TAPPED:
-            self.taps.skip(given)
+            self.hooks.skip(given)
         result = super().__torch_function__(func, types, args, kwargs)
         picks = self._picks_rows(name, args)
         put_back = picks or (indexes and not name.startswith(_LOOKUPS))
@@ -118,7 +123,7 @@ class _TrialTape(Tape):
         return result
 
     def _note_comparison(self, tensor: Tensor, value: float) -> None:
-        names = [name for name, given in self.taps.inputs.items() if given is tensor]
+        names = [name for name, given in self.hooks.inputs.items() if given is tensor]
         self.compared += [Padding(name, int(value)) for name in names if float(value).is_integer()]
 
     def _picks_rows(self, name: str, args: Any) -> bool:
@@ -143,11 +148,11 @@ def _on_host(leaf: object) -> object:
 class _Trial:
     """Runs the model with a tap on every layer. One is kept if other rows, and padding, do not change what it reads."""
 
-    def __init__(self, source: Source, head: Head) -> None:
+    def __init__(self, source: WrappedModel, head: Head) -> None:
         self._source, self._head = source, head
         self.weights = [name for name, weight in source.model.named_parameters() if weight.ndim > 1]
-        taps = [Tap(name, MAX_WIDTH, axis) for name in self.weights for axis in (0, 1)]
-        self._wanted = Wanted(source.model, head.layers, taps)
+        hooks = [FeatureHook(name, MAX_WIDTH, axis) for name in self.weights for axis in (0, 1)]
+        self._wanted = Wanted(source.model, head.layers, hooks)
         self.failure: Exception | None = None
         """What the model last raised on real rows."""
 
@@ -156,7 +161,7 @@ class _Trial:
         rows = common_length(call)
         return self._run(take_rows(call, torch.tensor([0, (rows - 1) // 2, rows - 1]))) if rows else None
 
-    def run(self, whole: _Run | None) -> tuple[Padding | None, dict[Tap, object]]:
+    def run(self, whole: _Run | None) -> tuple[Padding | None, dict[FeatureHook, object]]:
         """Return the padding, and each readable tap with its function, in the order of the pass."""
         if whole is None or len(whole.outputs) != 3:
             return None, {}
@@ -177,7 +182,7 @@ class _Trial:
                 break
         if base is None or other is None:
             return padding, {}
-        positions, found = tuple(base.outputs.shape[1:-1]), dict[str, tuple[Tap, object]]()
+        positions, found = tuple(base.outputs.shape[1:-1]), dict[str, tuple[FeatureHook, object]]()
         for tap, (values, function, grid) in base.sights.items():
             if tap in kept and tap in other.sights and self._close(values[order], other.sights[tap].values):
                 local = bool(grid) and (grid == positions or (TAPPED[function] == 1 and len(grid) == len(positions)))
@@ -197,7 +202,7 @@ class _Trial:
         turned = self._run(map_leaves(lambda t: t.roll(1, 1) if _has_second_axis(t, count) else t, whole.fed))
         return turned is not None and self._close(whole.outputs.roll(1, 1), turned.outputs)
 
-    def _padding(self, whole: _Run) -> tuple[Padding | None, _Run | None, Collection[Tap]]:
+    def _padding(self, whole: _Run) -> tuple[Padding | None, _Run | None, Collection[FeatureHook]]:
         """Find what marks padding: positions that it marks must not change the outputs.
 
         Also return the run of the rows with that padding, and the taps that are as indifferent to it as the outputs.
@@ -252,12 +257,12 @@ class _Trial:
                 return short, long, kept
         return None, None, kept
 
-    def _disturbed_by_own_padding(self, base: _Run, padding: Padding | None) -> set[Tap]:
+    def _disturbed_by_own_padding(self, base: _Run, padding: Padding | None) -> set[FeatureHook]:
         """Give rows that look padded more of the same. Return the taps that change where the output does not.
 
         This needs no mark, so it also covers padding that `padding` does not describe, as that of a second text.
         """
-        disturbed = set[Tap]()
+        disturbed = set[FeatureHook]()
         for rows, length, left in _filled_ends(base.inputs):
             places = (torch.arange(length + length // 2) - length // 2 * left).clamp(0, length - 1)
             long = self._run(_at_places(base.fed, length, places), padding)
@@ -269,7 +274,7 @@ class _Trial:
         """List those of the chosen `rows` whose output is the same in both runs."""
         return [row for row in range(3) if rows[row] and self._close(one.outputs[row], other.outputs[row])]
 
-    def _same(self, one: _Run | None, other: _Run, rows: list[int]) -> set[Tap]:
+    def _same(self, one: _Run | None, other: _Run, rows: list[int]) -> set[FeatureHook]:
         pairs = [(tap, sight, other.sights.get(tap)) for tap, sight in (one.sights if one else {}).items()]
         return {tap for tap, first, second in pairs if second and self._close(first.values[rows], second.values[rows])}
 
@@ -282,7 +287,7 @@ class _Trial:
             return _TrialTape(self._wanted, padding, source.signature.named(fed))
 
         try:
-            output, tape = source.call(call, head.feeding, watcher)
+            output, tape = source.call(call, head.input_options, watcher)
             found = read(source, output, tape, head)
         except torch.OutOfMemoryError:
             raise
@@ -290,7 +295,7 @@ class _Trial:
             self.failure = error
             return None
         outputs = found.mean.unflatten(0, found.layout.positions)
-        return _Run(seen[-1], source.signature.named(seen[-1]), tape.taps.sights, outputs, tape.compared)
+        return _Run(seen[-1], source.signature.named(seen[-1]), tape.hooks.sights, outputs, tape.compared)
 
     def _close(self, one: Tensor, other: Tensor) -> bool:
         like = self._source.first_weight

@@ -13,14 +13,14 @@ from ..base.checks import brief, warn
 from ..base.nested import Path, common_length, is_array, leaves, map_leaves, take_rows, tensors
 from ..base.randomness import borrowed_randomness
 from ..data.calls import UNPACK_REMEDY, Call
-from ..data.conversion import Conversion, Feeding, convert, needs_cast
+from ..data.conversion import Conversion, InputOptions, convert, needs_cast
 from ..data.text import LENGTH_REMEDY, is_text
+from .graph import GraphTrace
 from .head import Head
 from .linear import OWN, Layer
+from .linearity import MEMBERS_REMEDY, LinearityCheck, Several
+from .model import WRAP_REMEDY, WrappedModel
 from .outputs import MAIN_KEYS, Slot, Unexplained, count_members, float_outputs, is_list_of_alike
-from .proof import MEMBERS_REMEDY, Proof, Several
-from .source import WRAP_REMEDY, Source
-from .survey import Survey
 
 _ROWS, _PIXELS, _SIDES = 3, 2**17, {4: 128, 5: 32}
 _CANDIDATES = 256
@@ -37,7 +37,9 @@ class Found(NamedTuple):
     """The rows that it was proved on."""
 
 
-def find_heads(source: Source, call: Call, names: Sequence[str | None], axis: int | None, where: str) -> list[Found]:
+def find_heads(
+    source: WrappedModel, call: Call, names: Sequence[str | None], axis: int | None, where: str
+) -> list[Found]:
     """Return the head of each member along `axis`, or raise an error that says why the model has none."""
     source.ways.clear()
     with borrowed_randomness():
@@ -52,7 +54,7 @@ def find_heads(source: Source, call: Call, names: Sequence[str | None], axis: in
     return found
 
 
-def takes_lists(source: Source, call: Call) -> bool:
+def takes_lists(source: WrappedModel, call: Call) -> bool:
     """Tell whether a model whose input is one array also runs on a list of them."""
     if len(call.args) != 1 or not is_array(call.args[0]):
         return False
@@ -60,13 +62,13 @@ def takes_lists(source: Source, call: Call) -> bool:
         return _runs_on(source, Call(([take_rows(call.args[0], slice(_ROWS))] * 2,), {}), cast=True)
 
 
-def _takes_own_types(source: Source, call: Call) -> bool:
+def _takes_own_types(source: WrappedModel, call: Call) -> bool:
     """Tell whether the model runs on floats of another type than its weights, as one that normalises them may."""
     ways = source.signature.arrangements(call).values() if needs_cast(call, source.first_weight) else ()
     return any(_runs_on(source, way, cast=False) for way in ways)
 
 
-def _runs_on(source: Source, call: Call, cast: bool) -> bool:
+def _runs_on(source: WrappedModel, call: Call, cast: bool) -> bool:
     """An error is the answer here. If it has another cause, the pass on the user's own batch reports it."""
     how = Conversion(cast, clone=True, tables_to_floats=not source.wants_indices)
     with suppress(Exception):
@@ -91,10 +93,10 @@ def _cuts(call: Call) -> Iterator[Call]:
 
 
 class _Probe:
-    def __init__(self, source: Source, call: Call, where: str) -> None:
+    def __init__(self, source: WrappedModel, call: Call, where: str) -> None:
         self.source, self.call, self.label, self.where = source, call, source.label, where
-        self.feeding = Feeding(cast=not _takes_own_types(source, call), clone=True)
-        self.output, self.survey = self._run(lambda fed: Survey(source.model, tensors(fed)))
+        self.input_options = InputOptions(cast=not _takes_own_types(source, call), clone=True)
+        self.output, self.survey = self._run(lambda fed: GraphTrace(source.model, tensors(fed)))
         self.slot: Slot | None = None
         self.outputs: dict[Path, Tensor] = {}
 
@@ -114,7 +116,7 @@ class _Probe:
                 kind = type(self.output).__name__
                 raise ValueError(f"{self.label} returned {kind}, with no floating-point tensor. {WRAP_REMEDY}")
             name = names[number % len(names)]
-            head = replace(self._find(name), feeding=self.feeding._replace(clone=self.survey.writes_inputs))
+            head = replace(self._find(name), input_options=self.input_options._replace(clone=self.survey.writes_inputs))
             layers = head.layers
             if self.source.backbone is not None and any(layer.weight.startswith("backbone.") for layer in layers):
                 raise ValueError(f"{self.label} has no head of its own: {head.name!r} is part of the backbone.")
@@ -200,7 +202,7 @@ class _Probe:
             raise ValueError(f"{self.label}: {obstacle or error}. {remedy}{WRAP_REMEDY}") from None
 
     def _proof(self, path: Path, layers: list[Layer]) -> Head:
-        return Proof(self.source, self._run, Head((), path, slot=self.slot), layers, self.where).head()
+        return LinearityCheck(self.source, self._run, Head((), path, slot=self.slot), layers, self.where).head()
 
     def _several(self, names: Sequence[str], cause: str) -> ValueError:
         listed = " and ".join(map(repr, names[:6]))
@@ -246,7 +248,7 @@ class _Probe:
 
     def _run(self, watcher: Any) -> tuple[Any, Any]:
         try:
-            return self.source.call(self.call, self.feeding, watcher)
+            return self.source.call(self.call, self.input_options, watcher)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

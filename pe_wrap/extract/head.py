@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ..base.internals import named_tensor
 from ..base.nested import Path
-from ..data.conversion import Feeding
+from ..data.conversion import InputOptions
+from .hooks import FeatureHook
 from .linear import ORDINARY, Layer
 from .outputs import Slot
 from .padding import Padding
-from .taps import Tap
 
 
 class Part(NamedTuple):
@@ -57,8 +57,8 @@ class Head:
     """Whether the model returned the head's own output on the probe."""
     shifted: bool = False
     """Whether something was added to it."""
-    feeding: Feeding = Feeding()  # noqa: RUF009
-    taps: tuple[Tap, ...] = ()
+    input_options: InputOptions = InputOptions()  # noqa: RUF009
+    hooks: tuple[FeatureHook, ...] = ()
     """The earlier layers that novelty reads, in the order of the pass."""
     padding: Padding | None = None
     sequence_first: bool = False
@@ -66,7 +66,7 @@ class Head:
     stored: Tensor | None = field(default=None, compare=False)
     """`theta`, unless that is simply one layer of the model. Every pass is compared with it."""
     traced_routes: tuple[str, ...] = ()
-    """Only while a graph is traced, when no value can be read: each part's route on the example; see `Tail`."""
+    """Only while a graph is traced, when no value can be read: each part's route on the example; see `OutputTransform`."""
 
     @property
     def name(self) -> str:

@@ -46,7 +46,7 @@ class _Node:
     """For a product's result, perhaps rearranged: that product, and the size that its bias would have."""
 
 
-class Survey(TorchFunctionMode):
+class GraphTrace(TorchFunctionMode):
     """Notes which call made each tensor, and from which others. It keeps no tensor alive."""
 
     def __init__(self, model: nn.Module, inputs: Iterable[Tensor]) -> None:
