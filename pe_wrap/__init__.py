@@ -4,16 +4,16 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from .compat import names as _names
-from .data.indexed import with_weights
-from .decisions.abstention import abstention, certify
-from .decisions.monitor import Monitor
-from .decisions.selection import select
 from .ensemble import ProbabilisticEnsemble
 from .evaluation.report import Report, evaluate
 from .member import Member
+from .monitor.monitor import Monitor
 from .predictive.features import Features
 from .predictive.prediction import Prediction
+from .selective.abstention import abstention, certify
+from .selective.selection import select
 from .training.auel import train_auel
+from .training.indexed import with_weights
 from .training.loss import auel_loss
 from .training.refinement import refine_members
 from .weighting.agnostic import agnostic_bayes

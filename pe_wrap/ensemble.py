@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from .base import checks
 from .base.internals import is_being_exported
 from .data.calls import Call, Collate, Unpack
+from .export.graph import export
 from .extract.model import WrappedModel, wrap_models
 from .io import pickles, storage
-from .io.export import export
 from .member import Member
 from .passes import fit, predict
 from .passes.adaptation import adapt

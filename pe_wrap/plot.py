@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from .base import checks
-from .decisions.monitor import Monitor, course_of
 from .ensemble import ProbabilisticEnsemble, parts_of
 from .evaluation.figures import Axes, as_text, axes, finish, ood_histogram, reliability, risk_coverage, roc, shift
 from .evaluation.records import SCORES
+from .monitor.monitor import Monitor, course_of
 from .predictive.readout import Readout
 from .predictive.sampling import sample, scaled_means
 

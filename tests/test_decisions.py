@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from pe_wrap import ProbabilisticEnsemble, abstention, select
-from pe_wrap.decisions.selection import _greedy
+from pe_wrap.selective.selection import _greedy
 
 from .problems import TASKS, Tagger, problem, rows, sentences
 
@@ -67,7 +67,7 @@ def test_the_picked_rows_are_in_doubt_and_are_not_copies_of_each_other(task):
 
 
 def test_copies_do_not_crowd_out_other_rows_and_come_last(monkeypatch):
-    monkeypatch.setattr("pe_wrap.decisions.selection._CANDIDATES", 50)
+    monkeypatch.setattr("pe_wrap.selective.selection._CANDIDATES", 50)
     case = problem()
     picked = select(case.wrap(), case.test[0][:40].repeat(50, 1), 45)
     assert sorted((picked[:40] % 40).tolist()) == list(range(40))
@@ -88,7 +88,7 @@ def test_each_pick_takes_the_most_variance_from_the_rows_in_doubt():
 
 
 def test_a_long_pool_keeps_the_rows_most_in_doubt(monkeypatch):
-    monkeypatch.setattr("pe_wrap.decisions.selection._CANDIDATES", 50)
+    monkeypatch.setattr("pe_wrap.selective.selection._CANDIDATES", 50)
     case = problem()
     probs = torch.stack([model(case.test[0]).softmax(1) for model in case.models]).mean(0)
     assert torch.isin(select(case.wrap(), case.test, 12), probs.topk(2).values.diff()[:, 0].topk(50).indices).all()

@@ -14,7 +14,7 @@ from scipy.stats import binom
 from torch import nn
 
 from pe_wrap import Monitor, ProbabilisticEnsemble, plot
-from pe_wrap.decisions.bets import BLOCK, Bets, _log_stake, upper_bound
+from pe_wrap.monitor.e_process import BLOCK, Bets, _log_stake, upper_bound
 from pe_wrap.predictive.reference import Tally
 
 from .problems import TASKS, Tagger, exact_model, mlp, problem, rows, sentences, trained

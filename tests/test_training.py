@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorData
 
 from pe_wrap import ProbabilisticEnsemble, auel_loss, evaluate, refine_members, train_auel, with_weights
 from pe_wrap.data.arguments import DataAdapter
-from pe_wrap.data.indexed import Indexed
+from pe_wrap.training.indexed import Indexed
 
 from .oracle import assert_close
 from .problems import OUTPUTS, TASKS, Tailed, loss, mlp, problem, rows

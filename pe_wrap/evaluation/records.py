@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.buffers import RowBuffers
-from ..base.features import MemberFeatures
+from ..base.memory import RowBuffers
 from ..base.rows import ALL, take
 from ..base.stacking import stacked
+from ..base.table import MemberFeatures
 from ..novelty.ranks import finite
 from ..passes.batch import Seen
 from ..passes.runner import Runner
@@ -80,7 +80,7 @@ def _others(
 ) -> Iterator[tuple[str, Record]]:
     """Score what the user had: all members, with equal weights and no posteriors."""
     task, calibration, like = readout.task, readout.calibration, readout.gaussians.like
-    means, rivals = stacked([found.mean for found in features], rows, like), calibration.rivals
+    means, rivals = stacked([found.logits for found in features], rows, like), calibration.rivals
     given = None if features[0].variance is None else stacked([found.variance for found in features], rows, like)
 
     def scored(mean: Tensor, noise: Noise | None, members: slice = ALL) -> Record:

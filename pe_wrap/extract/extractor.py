@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.features import LayerInput, MemberFeatures, Tapped
 from ..base.rows import Layout
+from ..base.table import LayerInput, MemberFeatures, Tapped
 from ..data.calls import Call
 from ..data.language import DECODER_MASK
 from .head import Head
@@ -63,10 +63,10 @@ class ModelExtractor:
             ) from None
         positions, padding = found.layout.positions, head.padding
         if self._hooked and head.hooks:
-            found = found._replace(layers=tuple([self._layer(tape, tap, positions) for tap in head.hooks]))
+            found = found._replace(activations=tuple([self._layer(tape, tap, positions) for tap in head.hooks]))
         if padding and padding.of_outputs and (real := padding.real(tape.hooks.inputs, positions[1])) is not None:
             found = found._replace(
-                real=real.flatten().to(found.mean.device), masked=padding.input in (ATTENTION_MASK, DECODER_MASK)
+                real=real.flatten().to(found.logits.device), masked=padding.input in (ATTENTION_MASK, DECODER_MASK)
             )
         return found
 
@@ -74,11 +74,11 @@ class ModelExtractor:
         """Return the features of an empty batch, on which many models fail."""
         mean, width = self._like.new_empty(0, head.outputs), head.width(self.source.model) - head.has_bias
         return MemberFeatures(
-            mean=mean,
+            logits=mean,
             layout=Layout((0,), head.axis, head.arranged),
             parts=(LayerInput(mean.new_empty(0, width), head.has_bias),),
             variance=None if self.source.variance is None else mean,
-            layers=tuple((mean.new_empty(0, tap.size), None) for tap in head.hooks),
+            activations=tuple((mean.new_empty(0, tap.size), None) for tap in head.hooks),
         )
 
     def _tape(self, fed: Call) -> Recorder:
@@ -118,8 +118,8 @@ class Extractor:
             if self._hooked and plan is self._plans[0]:
                 found[0] = found[0]._replace(missing=_missing(tape.hooks.inputs, found[0].layout.positions[0]))
         for source, own in zip(self.sources, found, strict=True):
-            if own.layout.positions != found[0].layout.positions or own.mean.shape[1] != found[0].mean.shape[1]:
-                shapes = [one.layout.shape(one.mean.shape[1]) for one in (own, found[0])]
+            if own.layout.positions != found[0].layout.positions or own.logits.shape[1] != found[0].logits.shape[1]:
+                shapes = [one.layout.shape(one.logits.shape[1]) for one in (own, found[0])]
                 raise ValueError(
                     f"{source.label} gives outputs of shape {shapes[0]}, but member 0 gives {shapes[1]}. "
                     "All members must predict the same outputs."

@@ -66,7 +66,7 @@ class Head:
     stored: Tensor | None = field(default=None, compare=False)
     """`theta`, unless that is simply one layer of the model. Every pass is compared with it."""
     traced_routes: tuple[str, ...] = ()
-    """Only while a graph is traced, when no value can be read: each part's route on the example; see `OutputTransform`."""
+    """Only while a graph is traced, when no value can be read: the route of each part on the example."""
 
     @property
     def name(self) -> str:

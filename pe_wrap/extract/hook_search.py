@@ -294,7 +294,7 @@ class _Trial:
         except Exception as error:
             self.failure = error
             return None
-        outputs = found.mean.unflatten(0, found.layout.positions)
+        outputs = found.logits.unflatten(0, found.layout.positions)
         return _Run(seen[-1], source.signature.named(seen[-1]), tape.hooks.sights, outputs, tape.compared)
 
     def _close(self, one: Tensor, other: Tensor) -> bool:

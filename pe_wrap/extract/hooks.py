@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.features import Tapped
 from ..base.internals import is_vmapped
 from ..base.nested import plain, tensors
 from ..base.precision import at_least_float32
 from ..base.rows import as_rows
 from ..base.stacking import folded
+from ..base.table import Tapped
 from .linear import KINDS, OWN
 from .operations import Function
 from .padding import Inputs, Padding

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.features import Window
 from ..base.nested import plain, tensors
 from ..base.rows import take
+from ..base.table import Window
 from .operations import Function, name_of
 
 ORDINARY, TRANSPOSED, PRODUCT = "", "transposed", "product"

@@ -113,16 +113,16 @@ class LinearityCheck:
         before, theta = read(source, self._output, tape, head), theta_of(tape, head)
         largest = max(float(tape.roots[part.layer].output.abs().max()) for part in head.parts)
         # float16 overflows early, so the change must leave room for whatever scales the head's output.
-        room = torch.finfo(before.mean.dtype).max / (100 * (1 + float(before.mean.abs().max())))
+        room = torch.finfo(before.logits.dtype).max / (100 * (1 + float(before.logits.abs().max())))
         changer = _Changer(tape, head, reach=4 * (1 + largest) * min(1.0, room))
         output, changed = self._run(lambda _: Recorder(Wanted(source.model, head.layers), change=changer))
         after, other = read(source, output, changed, head), theta_of(changed, head)
-        rows, scale = sampled(len(before.mean), 1024), head.scale_vector()
+        rows, scale = sampled(len(before.logits), 1024), head.scale_vector()
         phi = before.phi(rows, torch.float64, CPU)
-        if after.mean.shape == before.mean.shape:
-            old, new = (features.mean[rows].cpu().double() for features in (before, after))
+        if after.logits.shape == before.logits.shape:
+            old, new = (features.logits[rows].cpu().double() for features in (before, after))
             expected = phi @ (other - theta).T * scale
-            eps = max(torch.finfo(t.dtype).eps for t in (tape.roots[head.parts[0].layer].output, before.mean))
+            eps = max(torch.finfo(t.dtype).eps for t in (tape.roots[head.parts[0].layer].output, before.logits))
             # TF32 rounds each factor of a product to 10 bits, which matters where the terms happen to cancel.
             own, others = (2**-8 * (phi.square() @ w.square().T).sqrt() * scale.abs() for w in (theta, other))
             allowed = max(8 * eps, 3e-3) * expected.abs().amax(0) + 4 * eps * (old.abs() + new.abs()) + own + others

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.features import LayerInput, MemberFeatures
 from ..base.nested import children, plain
 from ..base.precision import CPU, at_least_float32, without_autocast
 from ..base.rows import Layout, as_rows, sampled
+from ..base.table import LayerInput, MemberFeatures
 from .head import Head
 from .model import WrappedModel
 from .outputs import VARIANCE_FORMS, Unexplained, follow, mean_and_noise
@@ -97,7 +97,7 @@ def _passed_on(output: Any, tape: Recorder, head: Head) -> MemberFeatures | None
     found, shape = _own_output(tape, head), list(output.shape)
     if slot:
         del shape[slot.axis]
-    if found.mean.shape[1] != head.outputs or found.layout.axis != (head.axis or -1) or len(shape) != head.ndim:
+    if found.logits.shape[1] != head.outputs or found.layout.axis != (head.axis or -1) or len(shape) != head.ndim:
         return None
     if head.axis is None:  # The one unit's axis was squeezed out.
         return found._replace(layout=Layout(tuple(shape), None)) if tuple(shape) == found.layout.positions else None
@@ -111,10 +111,10 @@ def _rearranged(tape: Recorder, head: Head, result: Tensor, shape: torch.Size) -
     found = _own_output(tape, head)
     if tape.is_output(head.parts[0].layer, result):
         return found
-    result = plain(result).reshape(shape).to(found.mean.device)
-    if head.traced_routes or (rows := as_rows(result, head.axis)).shape != found.mean.shape:
+    result = plain(result).reshape(shape).to(found.logits.device)
+    if head.traced_routes or (rows := as_rows(result, head.axis)).shape != found.logits.shape:
         return None
-    same = ((rows == found.mean) | (rows.isnan() & found.mean.isnan())).all() & found.mean.any()
+    same = ((rows == found.logits) | (rows.isnan() & found.logits.isnan())).all() & found.logits.any()
     return found._replace(layout=Layout.of(result, head.axis)) if same else None
 
 
@@ -128,7 +128,7 @@ def _through_steps(tape: Recorder, head: Head, result: Tensor, shape: torch.Size
     if not head.is_joined:
         return last._replace(parts=tuple(found.parts[0] for found in (*others, last)))
     for other in others:
-        rows = sampled(len(last.mean), 1024)
+        rows = sampled(len(last.logits), 1024)
         one, two = (found.phi(rows, torch.float64, CPU).nan_to_num() for found in (other, last))
         if one.shape != two.shape or (one - two).norm() > 1e-3 * two.norm():
             raise Unexplained("it joins heads that read different features, so wrap each in an ensemble of its own")

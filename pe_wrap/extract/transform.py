@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.features import MIXED, SAME, SELECTED, LayerInput, MemberFeatures
 from ..base.nested import plain
 from ..base.precision import at_least_float32, widest
 from ..base.rows import ALL, Layout, as_rows, sampled
+from ..base.table import MIXED, SAME, SELECTED, LayerInput, MemberFeatures
 from .head import Head, Part
 from .outputs import Unexplained
 from .recorder import Recorder

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from ..base.features import MemberFeatures
 from ..base.internals import named_tensor
 from ..base.precision import at_least_float32, with_float64
 from ..base.rows import chunks, take
 from ..base.stacking import folded
 from ..base.sums import Gathering, Sums, add_squares, zero_sums
+from ..base.table import MemberFeatures
 from ..extract.fingerprint import Fingerprint, kinds_of
 from ..extract.head import Head, Part
 from ..extract.model import WrappedModel
@@ -91,8 +91,8 @@ class Accumulator:
 
     def add(self, found: MemberFeatures, targets: Tensor | None, counted: Tensor | None, shown: Tensor | None) -> None:
         """Add the `counted` rows of a batch to the posterior and the `shown` ones to the signals. None means all."""
-        for rows in chunks(len(found.mean) if counted is None else counted, self._for_posterior.capacity):
-            mean = take(found.mean, rows)
+        for rows in chunks(len(found.logits) if counted is None else counted, self._for_posterior.capacity):
+            mean = take(found.logits, rows)
             self._for_posterior.put(
                 phi=[found.phi(rows, at_least_float32(mean.dtype), mean.device)],
                 mean=[mean],
@@ -101,9 +101,9 @@ class Accumulator:
                 likeliest=[take(found.brief[0], rows)] if found.brief else [],
                 sizes=[take(found.brief[1], rows)] if found.brief else [],
             )
-        for rows in chunks(len(found.mean) if shown is None else shown, self._for_signals.capacity):
+        for rows in chunks(len(found.logits) if shown is None else shown, self._for_signals.capacity):
             layers = [*found.earlier(rows), folded(found.inputs(rows), clusters.HEAD_WIDTH)]
-            self._for_signals.put(layers=layers, mean=[take(found.mean, rows)])
+            self._for_signals.put(layers=layers, mean=[take(found.logits, rows)])
 
     def flushed(self) -> list[Sums]:
         """Add the rows that are waiting, and return all sums."""

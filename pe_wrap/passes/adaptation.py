@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..base.checks import warn
-from ..base.features import MemberFeatures
 from ..base.precision import CPU, without_autocast
 from ..base.rows import take
 from ..base.stacking import folded
+from ..base.table import MemberFeatures
 from ..data.overlap import RowSketch
 from ..novelty import clusters
 from ..posterior.vocabulary import MOST_DENSE
@@ -147,7 +147,7 @@ def _rows_of(index: int, fit: MemberFit, batches: Sequence[Seen], chosen: Sequen
 
     phi, mean = (
         joined(lambda found, rows: found.phi(rows, torch.float64, CPU)),
-        joined(lambda f, rows: take(f.mean, rows)),
+        joined(lambda f, rows: take(f.logits, rows)),
     )
     return _Rows(
         phi=phi,

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.buffers import joined
 from ..base.checks import brief
-from ..base.features import MemberFeatures
+from ..base.memory import joined
 from ..base.nested import common_length, is_array, leaves, plain, take_rows, tensors, to_tensor
 from ..base.precision import at_least_float32
 from ..base.rows import ALL, IGNORED, chunks, take
 from ..base.stacking import stacked
+from ..base.table import MemberFeatures
 from ..data.calls import TARGET_KEYS, Call, target_tensor
 from ..data.labels import categories_of, numbered
 from ..data.overlap import RowSketch
@@ -67,16 +67,16 @@ class Seen(NamedTuple):
         first = self.features[0]
         if not task.has_vocabulary or first.brief:
             return self
-        like, parts = first.mean.new_empty(0, dtype=at_least_float32(first.mean.dtype)), list[dict[str, Tensor]]()
-        for rows in chunks(len(first.mean), max(1, _BRIEF_ENTRIES // first.mean.shape[1])):
-            mean = stacked([found.mean for found in self.features], rows, like)
+        like, parts = first.logits.new_empty(0, dtype=at_least_float32(first.logits.dtype)), list[dict[str, Tensor]]()
+        for rows in chunks(len(first.logits), max(1, _BRIEF_ENTRIES // first.logits.shape[1])):
+            mean = stacked([found.logits for found in self.features], rows, like)
             likeliest = likeliest_of(mean)
             mean, sizes, targets = in_brief(mean, likeliest, None if self.targets is None else take(self.targets, rows))
             parts.append({"mean": mean, "likeliest": likeliest, "sizes": sizes})
             parts[-1] |= {} if targets is None else {"targets": targets[None].cpu()}
         whole = joined(parts, axis=1)
         members = zip(self.features, whole["mean"], whole["likeliest"], whole["sizes"], strict=True)
-        features = [found._replace(mean=mean, brief=(likeliest, sizes)) for found, mean, likeliest, sizes in members]
+        features = [found._replace(logits=mean, brief=(likeliest, sizes)) for found, mean, likeliest, sizes in members]
         return self._replace(features=features, targets=whole["targets"][0] if "targets" in whole else None)
 
     def with_unlabelled_tokens(self) -> Seen:
@@ -105,7 +105,7 @@ class Batch(NamedTuple):
     def seen(self, task: Task, features: Sequence[MemberFeatures], labelled: bool, guessed: bool = False) -> Seen:
         """Read the targets if `labelled`. Otherwise there may be none, or foreign ones, which still mark padding."""
         first, values = features[0], None
-        ignored = torch.zeros(len(first.mean), dtype=torch.bool)
+        ignored = torch.zeros(len(first.logits), dtype=torch.bool)
         if labelled:
             values, ignored = self.read_targets(task, first, guessed)
         elif is_array(self.targets) and (marks := self._ignored_among_foreign(task, first)) is not None:
@@ -154,7 +154,7 @@ class Batch(NamedTuple):
                 f"There are no targets in {self.where}. Give (inputs, targets) batches, or pass unpack= to say "
                 "where they are."
             )
-        names, classes = list(categories_of(self.targets, self.labels)), max(features.mean.shape[1], 2)
+        names, classes = list(categories_of(self.targets, self.labels)), max(features.logits.shape[1], 2)
         if names and (len(names) != classes or not task.discrete):
             raise ValueError(
                 f"In {self.where}, the targets have the categories {brief(names)}, which are not one for each class "
@@ -166,7 +166,7 @@ class Batch(NamedTuple):
                 "model that generates. Give each position the next token as its label, and -100 to the last."
             )
         try:
-            return task.read_targets(raw, features.layout, features.mean.shape[1], guessed)
+            return task.read_targets(raw, features.layout, features.logits.shape[1], guessed)
         except ValueError as error:
             raise ValueError(f"In {self.where}, {error}.") from None
 
@@ -174,7 +174,7 @@ class Batch(NamedTuple):
         """Find the rows that do not count from targets that need not be valid, if they are numbers for each row."""
         if not isinstance(self.targets, Tensor) and np.asarray(self.targets).dtype.kind not in "biuf":
             return None
-        raw, (rows, outputs) = self.target_tensor(task.discrete), features.mean.shape
+        raw, (rows, outputs) = self.target_tensor(task.discrete), features.logits.shape
         assert raw is not None
         if raw.numel() not in (rows, rows * outputs):
             return None
@@ -209,7 +209,7 @@ class FiniteCheck:
         """Check the rows that count of each member's outputs, which NaN or infinity in its features would reach."""
         rows = ALL if seen.counted.all() else seen.rows
         for source, found in zip(sources, seen.features, strict=True):
-            total = take(found.mean, rows).sum(dtype=at_least_float32(found.mean.dtype))
+            total = take(found.logits, rows).sum(dtype=at_least_float32(found.logits.dtype))
             total = total if found.variance is None else total + take(found.variance, rows).log().sum()
             self._pending.append((total, source.label, seen.where))
         if total.is_cpu or len(self._pending) >= 1024:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base import checks
-from ..base.buffers import joined
+from ..base.memory import joined
 from ..base.precision import without_autocast
 from ..data.labels import categories_of
 from ..predictive.readout import Readout

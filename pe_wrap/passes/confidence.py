@@ -2,11 +2,11 @@
 
 import torch
 
-from ..base.buffers import joined
 from ..base.checks import warn
-from ..base.features import LayerInput, MemberFeatures
+from ..base.memory import joined
 from ..base.precision import at_least_float32
 from ..base.rows import Layout, Rows, take
+from ..base.table import LayerInput, MemberFeatures
 from ..predictive.gaussians import Moments
 from ..predictive.temperature import own_probs
 from ..state.records import State
@@ -30,9 +30,9 @@ class ConfidenceCheck:
             layout, self._room = Layout((len(rows),), -1), self._room - len(rows)
             self._targets += [] if seen.targets is None else [seen.targets[rows]]
             phis = (
-                LayerInput(f.phi(rows, at_least_float32(f.mean.dtype), f.mean.device), False) for f in seen.features
+                LayerInput(f.phi(rows, at_least_float32(f.logits.dtype), f.logits.device), False) for f in seen.features
             )
-            self._batches.append([MemberFeatures(take(f.mean, rows), layout, (next(phis),)) for f in seen.features])
+            self._batches.append([MemberFeatures(take(f.logits, rows), layout, (next(phis),)) for f in seen.features])
 
     def warn(self, runner: Runner, state: State) -> None:
         """Warn about a fitted state, unless labels have calibrated it or the user has chosen its priors."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.buffers import joined
 from ..base.checks import warn
+from ..base.memory import joined
 from ..base.rows import Rows
 from ..novelty.curves import rank_curve
 from ..novelty.ranks import MIN_EXAMPLES

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..base.checks import warn
-from ..base.features import MemberFeatures
+from ..base.table import MemberFeatures
 from ..data.arguments import InputSpec
 from ..data.calls import UNPACK_REMEDY
 from ..data.overlap import RowSketch
@@ -157,7 +157,7 @@ class FirstPass:
                 f"it is not clear which are the targets of {heads[0].name!r}. {UNPACK_REMEDY}"
             )
         targets, is_ctc = batch.target_tensor(), type(self.sources[0].model).__name__.endswith("ForCTC")
-        if is_ctc and targets is not None and targets.numel() < len(features[0].mean):
+        if is_ctc and targets is not None and targets.numel() < len(features[0].logits):
             raise ValueError(
                 f"{self.sources[0].label} was trained by CTC, so its labels do not say which frame each belongs to. "
                 'Leave them out and pass task="classification", which gives novelty but no calibration.'
@@ -186,7 +186,7 @@ class FirstPass:
             task=sized_task(task, self.sources, heads, self.options, is_settled=bool(self.earlier)),
             members=self.state.members,
             heads=heads,
-            double=all(found.mean.dtype == torch.float64 for found in features),
+            double=all(found.logits.dtype == torch.float64 for found in features),
             form=InputSpec.of(batch.call, takes_lists(self.sources[0], batch.call)),
             columns=batch.columns,
             labelled=labelled is not False,

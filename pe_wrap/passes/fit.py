@@ -80,7 +80,7 @@ class Totals:
                 member.add(found, seen.targets, rows, shown)
             if self._noise and seen.targets is not None:
                 rows = seen.rows
-                means = stacked([found.mean for found in seen.features], rows, self._noise["counts"])
+                means = stacked([found.logits for found in seen.features], rows, self._noise["counts"])
                 add_residuals(self._noise, means, seen.targets[rows], self._first_pass.state.weights)
 
     def finish(self, verdict: Verdict) -> State:

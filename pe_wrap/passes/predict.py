@@ -8,12 +8,12 @@ from typing import Any, cast
 import torch
 
 from ..base import checks
-from ..base.buffers import RowBuffer, RowBuffers, concatenated
-from ..base.features import Members
 from ..base.internals import outside_graphs
+from ..base.memory import RowBuffer, RowBuffers, concatenated
 from ..base.nested import map_leaves
 from ..base.precision import without_autocast
 from ..base.randomness import borrowed_randomness
+from ..base.table import Members
 from ..data.arguments import Argument, Kind
 from ..data.calls import Call
 from ..data.schema import index_of
@@ -98,8 +98,8 @@ def sample(runner: Runner, state: State, call: Call, n: int, generator: torch.Ge
 
     def add(members: Members) -> None:
         batches.append([found.detached_from_inputs() for found in members])
-        sizes.append(len(members[0].mean))
-        sampling.check_size(n, sum(sizes), members[0].mean.shape[1])
+        sizes.append(len(members[0].logits))
+        sampling.check_size(n, sum(sizes), members[0].logits.shape[1])
 
     with torch.no_grad():
         _for_each_batch(runner, state, call, add)

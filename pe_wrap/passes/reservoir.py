@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..base.buffers import RowBuffers, concatenated, joined
+from ..base.memory import RowBuffers, concatenated, joined
 from ..base.precision import CPU
 from ..base.rows import Rows, take
 from ..novelty.ranks import peaks

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..base.rows import Rows
-from ..data.indexed import Indexed
 from ..predictive.gaussians import Moments
 from ..state.records import State
+from ..training.indexed import Indexed
 from .batch import Seen
 from .runner import Runner
 

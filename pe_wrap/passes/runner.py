@@ -13,7 +13,6 @@ from ..base.progress import with_progress
 from ..base.randomness import borrowed_randomness
 from ..data.arguments import Argument, DataAdapter, Kind, Outputs
 from ..data.calls import Call, Collate, Unpack
-from ..data.indexed import Indexed
 from ..data.labels import label_numbers
 from ..data.overlap import RowSketch
 from ..data.schema import aligned, index_of
@@ -26,6 +25,7 @@ from ..extract.head import Head
 from ..extract.model import WrappedModel
 from ..predictive.readout import Readout
 from ..state.records import State
+from ..training.indexed import Indexed
 from .batch import Batch, FiniteCheck, Seen
 from .processes import Processes
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..base.checks import brief
-from ..base.features import MemberFeatures
 from ..base.nested import common_length, take_rows
+from ..base.table import MemberFeatures
 from ..data.calls import Call
 from ..state.records import State
 from .runner import Runner, computing
@@ -48,9 +48,11 @@ def check_rows(runner: Runner, state: State, call: Call) -> None:
 def _agree(cut: Sequence[MemberFeatures], whole: Sequence[MemberFeatures]) -> bool:
     """Compare the outputs up to rounding. Outputs of another length make `later_members` run the whole batch."""
     for own, other in zip(cut, whole, strict=True):
-        if own.mean.shape == other.mean.shape:
-            rounding = 16 * max(2**-10, torch.finfo(own.mean.dtype).eps) * other.mean.nan_to_num(0, 0, 0).abs().max()
-            if ((own.mean - other.mean).abs() > rounding).any():
+        if own.logits.shape == other.logits.shape:
+            rounding = (
+                16 * max(2**-10, torch.finfo(own.logits.dtype).eps) * other.logits.nan_to_num(0, 0, 0).abs().max()
+            )
+            if ((own.logits - other.logits).abs() > rounding).any():
                 return False
     return True
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.buffers import joined
 from ..base.checks import warn
+from ..base.memory import joined
 from ..base.precision import widest
 from ..base.rows import take
 from ..novelty.ranks import EPISTEMIC, Novelty, Ranker

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.features import MemberFeatures, Members
+from ..base.table import MemberFeatures, Members
 from ..novelty.curves import Curves
 from ..tasks import Task
 from ..tasks.base import Fields
@@ -30,7 +30,7 @@ class Gate(NamedTuple):
         layout = found.layout
         doubt = fields["total"] if task.discrete else fields["epistemic"] / fields["total"]
         if doubt.ndim > len(layout.positions):
-            doubt = layout.rows(doubt, found.mean.shape[1]).mean(1)
+            doubt = layout.rows(doubt, found.logits.shape[1]).mean(1)
         if len(layout.positions) == 1:
             return cls(doubt, fields["novelty_score"])
         doubt = layout.by_example(doubt.flatten())

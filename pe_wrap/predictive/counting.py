@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..base.buffers import joined
+from ..base.memory import joined
 from ..base.rows import Layout
 from ..novelty.ranks import Novelty, Ranker
 from ..tasks import Task

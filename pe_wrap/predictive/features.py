@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.features import LayerInput, MemberFeatures, Window
 from ..base.precision import CPU
 from ..base.rows import ALL, Layout
+from ..base.table import LayerInput, MemberFeatures, Window
 
 
 class Features(Sequence[Tensor]):
@@ -29,7 +29,7 @@ class Features(Sequence[Tensor]):
         return torch.cat([batch[member].phi(ALL, torch.float64, CPU) for batch in self._batches])
 
     def __repr__(self) -> str:
-        rows = sum(len(batch[0].mean) for batch in self._batches)
+        rows = sum(len(batch[0].logits) for batch in self._batches)
         return f"Features(members={len(self)}, rows={rows})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,7 +53,8 @@ def _unpacked(stored: Any) -> MemberFeatures:
     parts = given.get("parts") or [_earlier_part(part) for part in (*given.get("before", ()), given)]
     parts = tuple(LayerInput(**part | {"window": part["window"] and Window(*part["window"])}) for part in parts)
     rest = {name: given[name] for name in MemberFeatures._field_defaults if name in given}
-    return MemberFeatures(given["mean"], Layout(*given["layout"]), parts, **rest)
+    rest |= {"activations": given["layers"]} if "layers" in given else {}
+    return MemberFeatures(given["logits" if "logits" in given else "mean"], Layout(*given["layout"]), parts, **rest)
 
 
 def _earlier_part(given: dict[str, Any]) -> dict[str, Any]:

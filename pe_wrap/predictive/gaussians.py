@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..base.features import MemberFeatures
 from ..base.precision import without_autocast
 from ..base.rows import ALL, Rows, chunks, take
 from ..base.stacking import folded, side_by_side, stack, stacked, with_negatives
+from ..base.table import MemberFeatures
 from ..novelty.clusters import HEAD_WIDTH, Widths
 from ..novelty.distances import CappedDistances, Distances
 from ..posterior.base import Curvature, Posterior, Sampler
@@ -137,9 +137,9 @@ class Gaussians:
         self, use: Use[Result], features: Sequence[MemberFeatures], rows: Tensor | None, signals: bool, points: int
     ) -> Iterator[Result]:
         """Apply `use` to these `rows` of a batch, or all, as many at a time as fit in a chunk with so many `points`."""
-        count, size = features[0].mean.shape[0], self.rows_for(points)
+        count, size = features[0].logits.shape[0], self.rows_for(points)
         if self.task.has_vocabulary:
-            size = min(size, max(4, 2 * self._entries // (len(self.components) * features[0].mean.shape[1])))
+            size = min(size, max(4, 2 * self._entries // (len(self.components) * features[0].logits.shape[1])))
         whole = rows is None and (torch.compiler.is_compiling() or count <= size)
         for block in [ALL] if whole else chunks(count if rows is None else rows, self._block_rows):
             with without_autocast(self.like.device):
@@ -170,7 +170,7 @@ class Gaussians:
 
     def _moments(self, features: Sequence[MemberFeatures], rows: Rows, with_signals: bool) -> Moments:
         like, inputs = self.like, [member.inputs(rows) for member in features]
-        mean = stacked([member.mean for member in features], rows, like)
+        mean = stacked([member.logits for member in features], rows, like)
         ones, signals = like.new_ones(mean.shape[1], 1), None
         pieces = [
             [own, ones if last.gain is None else take(last.gain, rows)] if last.has_bias else [own]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..base import checks
-from ..base.buffers import concatenated
+from ..base.memory import concatenated
 from ..base.rows import IGNORED, Layout, Rows, chunks
 from ..data.targets import TargetForm
 from ..novelty.ranks import MIN_EXAMPLES

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from ..base.buffers import RowBuffer, concatenated, joined
-from ..base.features import MemberFeatures
+from ..base.memory import RowBuffer, concatenated, joined
 from ..base.precision import widest
 from ..base.rows import IGNORED, Rows, chunks, take
+from ..base.table import MemberFeatures
 from ..novelty.ranks import Ranker, peaks
 from ..tasks import Draws
 from ..tasks.base import Fields
@@ -50,7 +50,7 @@ class Readout(nn.Module):
                 signals.add(moments.signals)
             return self.summarise(moments, None if gaps is None else take(gaps, rows))
 
-        fields = joined(self.each_chunk(summarised, features, signals=ranker is not None), room=first.mean.shape[0])
+        fields = joined(self.each_chunk(summarised, features, signals=ranker is not None), room=first.logits.shape[0])
         arranged = Fields()
         if ranker and ranker.ranks_examples:
             highest, lengths = peaks(first.layout.by_example(signals.result(), axis=1), first.real)
@@ -81,7 +81,7 @@ class Readout(nn.Module):
             return None
         if len(layout.positions) == 1 and not self._ranker.has_gaps:
             return missing.to(device)
-        reached = layout.by_example(torch.stack([found.mean[:, 0].to(device) for found in features]).isnan().any(0))
+        reached = layout.by_example(torch.stack([found.logits[:, 0].to(device) for found in features]).isnan().any(0))
         reached = reached if self._ranker.has_gaps else reached | ~reached.any(1, keepdim=True)
         return (reached & missing.to(device)[:, None]).flatten()
 

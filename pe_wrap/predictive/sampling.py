@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..base.features import MemberFeatures
 from ..base.precision import CPU, with_float64
 from ..base.rows import ALL, chunks, take
 from ..base.stacking import stacked
+from ..base.table import MemberFeatures
 from ..tasks import Draws
 from .readout import Readout
 
@@ -31,8 +31,8 @@ def check_size(n: int, rows: int, outputs: int) -> None:
 
 def scaled_means(readout: Readout, members: Sequence[MemberFeatures]) -> Tensor:
     """Return (N, rows, C): the members' calibrated outputs, in float64."""
-    like = torch.empty(0, dtype=torch.float64, device=with_float64(members[0].mean.device))
-    mean = stacked([found.mean for found in members], ALL, like)
+    like = torch.empty(0, dtype=torch.float64, device=with_float64(members[0].logits.device))
+    mean = stacked([found.logits for found in members], ALL, like)
     for own, found, component in zip(mean, members, readout.gaussians.components, strict=True):
         for rows in chunks(len(own), 4096) if component.change is not None else ():
             own[rows] += found.phi(rows, like.dtype, like.device) @ component.change.to(like).T  # type: ignore[union-attr]
@@ -47,8 +47,8 @@ def sample(
     generator: torch.Generator | None,
 ) -> Tensor:
     """Return (n, rows, C) outputs before the link, on the device of the first member's."""
-    gaussians, sizes = readout.gaussians, [len(batch[0].mean) for batch in batches]
-    device, source = batches[0][0].mean.device, CPU if generator is None else generator.device
+    gaussians, sizes = readout.gaussians, [len(batch[0].logits) for batch in batches]
+    device, source = batches[0][0].logits.device, CPU if generator is None else generator.device
     work, outputs = with_float64(device), gaussians.outputs
     draws = torch.empty(n, sum(sizes), outputs, dtype=gaussians.like.dtype, device=device)
     chosen = torch.multinomial(weights.float().to(source), n, replacement=True, generator=generator).cpu()

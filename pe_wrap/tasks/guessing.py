@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.features import MemberFeatures
 from ..base.rows import IGNORED
+from ..base.table import MemberFeatures
 from .softmax import Classification, is_distribution
 from .targets import per_output, squeezed
 
@@ -40,10 +40,10 @@ def settle_task(name: str, outputs: int, link: str | None, label: str) -> str:
 
 def check_reading(task: str | None, features: MemberFeatures, joined: bool, targets: Tensor | None, label: str) -> None:
     """Refuse outputs that one softmax a row would misread."""
-    layout, outputs = features.layout, features.mean.shape[1]
+    layout, outputs = features.layout, features.logits.shape[1]
     one_a_row = targets is not None and targets.numel() == layout.positions[0]
     if layout.arranged and (
-        task == "classification" or (targets is not None and targets.numel() < features.mean.numel())
+        task == "classification" or (targets is not None and targets.numel() < features.logits.numel())
     ):
         raise ValueError(
             f"{label} spreads the units of its head over the axes {layout.arranged}, which suits regression and "
@@ -64,7 +64,7 @@ def check_reading(task: str | None, features: MemberFeatures, joined: bool, targ
 
 def guess_task(features: MemberFeatures, link: str | None, targets: Tensor | None) -> str:
     """Return the task's name, or raise an error that asks for it."""
-    outputs = features.mean.shape[1]
+    outputs = features.logits.shape[1]
     if link in ("softmax", "log_softmax"):
         return "classification"
     yes_or_no = "binary" if outputs == 1 else "multilabel"
@@ -79,7 +79,7 @@ def guess_task(features: MemberFeatures, link: str | None, targets: Tensor | Non
     except ValueError as error:
         raise _ask(str(error)) from None
     kept = ((values != IGNORED) & ~values.isnan()).any(1)
-    values, mean = values[kept], features.mean.detach().cpu().double()[kept]
+    values, mean = values[kept], features.logits.detach().cpu().double()[kept]
     if outputs > 1 and link is None and is_distribution(values):
         if len(values) and ((mean.sum(1) - 1).abs() < 0.05).all():
             raise _ask("the targets sum to 1, as soft labels do, but so do the outputs, as in a regression on shares")

@@ -15,7 +15,6 @@ from ..base.nested import is_array, leaves, to_tensor
 from ..base.randomness import borrowed_randomness
 from ..base.rows import sampled
 from ..data.calls import target_tensor
-from ..data.indexed import Indexed
 from ..data.schema import Schema
 from ..ensemble import ProbabilisticEnsemble, parts_of
 from ..extract.model import WrappedModel
@@ -27,6 +26,7 @@ from ..predictive.scaling import Recipe
 from ..state import arguments
 from ..state.records import MemberState, State
 from .checkpoints import Checkpoints
+from .indexed import Indexed
 from .trainer import Train, Trainer, check_reusable, run_trainer
 
 

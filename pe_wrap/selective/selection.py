@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base import checks
-from ..base.buffers import RowBuffers, concatenated
 from ..base.copies import first_copies
+from ..base.memory import RowBuffers, concatenated
 from ..base.precision import CPU, without_autocast
 from ..base.rows import chunks
 from ..ensemble import ProbabilisticEnsemble, parts_of

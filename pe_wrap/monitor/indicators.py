@@ -10,7 +10,7 @@ from torch import Tensor
 from ..novelty.ranks import EPISTEMIC
 from ..predictive.reference import LEVELS, OF_THE_FIT, SERVED, Reference, Tally, surprises
 from ..state.records import State
-from .bets import Bets, upper_bound
+from .e_process import Bets, upper_bound
 
 KINDS = {"novelty": OF_THE_FIT, "predictions": ("outputs", "classes"), "columns": ("columns",), "loss": ("loss",)}
 """The kinds of statistic behind each thing that is watched."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..ensemble import Parts
 from ..predictive.reference import OF_THE_FIT, SERVED
-from .bets import Finding
-from .marks import KINDS, Mark, Marks
+from .e_process import Finding
+from .indicators import KINDS, Mark, Marks
 
 
 class Cause(NamedTuple):

@@ -98,14 +98,14 @@ class LayerInput(NamedTuple):
 class MemberFeatures(NamedTuple):
     """One member's view of a batch: a change ΔW of its head moves a row's outputs by scale ⊙ ΔW φ."""
 
-    mean: Tensor
-    """(rows, C): the outputs before any link."""
+    logits: Tensor
+    """(rows, C): the outputs before any link, also those of a regression."""
     layout: Layout
     parts: tuple[LayerInput, ...]
     """φ is their shares side by side."""
     variance: Tensor | None = None
     """(rows, C): the noise that a regression member predicts, if it does."""
-    layers: tuple[Tapped, ...] = ()
+    activations: tuple[Tapped, ...] = ()
     real: Tensor | None = None
     """(rows,): which positions are not padding, if the inputs say."""
     masked: bool = False
@@ -124,19 +124,21 @@ class MemberFeatures(NamedTuple):
     def inputs(self, rows: Rows) -> Tensor:
         """Return φ without that last column."""
         *others, last = self.parts
-        own = last.values(rows, self.mean)
+        own = last.values(rows, self.logits)
         if not others:
             return own
-        return torch.cat([*(part.with_bias(part.values(rows, self.mean), rows).to(own) for part in others), own], dim=1)
+        return torch.cat(
+            [*(part.with_bias(part.values(rows, self.logits), rows).to(own) for part in others), own], dim=1
+        )
 
     def earlier(self, rows: Rows) -> list[Tensor]:
         """Return each earlier layer's (rows, width) features."""
-        return [take(values, rows if index is None else take(index, rows)) for values, index in self.layers]
+        return [take(values, rows if index is None else take(index, rows)) for values, index in self.activations]
 
     def places(self, rows: Rows) -> Tensor:
         """Return (rows, 2): each row's position in its example, and the number of positions there."""
         count = math.prod(self.layout.positions[1:])
-        index = remainder(indices(rows, self.mean), count)
+        index = remainder(indices(rows, self.logits), count)
         return torch.stack([index, index * 0 + count], dim=1)
 
     def of_examples(self, examples: Tensor) -> MemberFeatures:
@@ -144,17 +146,19 @@ class MemberFeatures(NamedTuple):
         positions = self.layout.positions
         if examples.equal(torch.arange(positions[0])):
             return self
-        rows = self.layout.by_example(torch.arange(len(self.mean)))[examples].flatten()
+        rows = self.layout.by_example(torch.arange(len(self.logits)))[examples].flatten()
 
         def kept(tensor: Tensor | None, which: Tensor = rows) -> Tensor | None:
             return None if tensor is None else take(tensor, which)
 
         return self._replace(
-            mean=take(self.mean, rows),
+            logits=take(self.logits, rows),
             layout=self.layout._replace(positions=(len(examples), *positions[1:])),
             parts=tuple(part.of_rows(rows) for part in self.parts),
             variance=kept(self.variance),
-            layers=tuple((values, rows if index is None else take(index, rows)) for values, index in self.layers),
+            activations=tuple(
+                (values, rows if index is None else take(index, rows)) for values, index in self.activations
+            ),
             real=kept(self.real),
             missing=kept(self.missing, examples),
             table=kept(self.table),
@@ -166,7 +170,7 @@ class MemberFeatures(NamedTuple):
 
     def real_positions(self) -> Tensor:
         """Return 1 at each position of the output, or 0 where it is padding."""
-        real = torch.ones_like(self.mean[:, 0]) if self.real is None else self.real
+        real = torch.ones_like(self.logits[:, 0]) if self.real is None else self.real
         return real.to(torch.int8).view(self.layout.positions)
 
     def detached_from_inputs(self) -> MemberFeatures:

@@ -1,4 +1,4 @@
-"""Joins results as they arrive."""
+"""The budget of memory, and buffers that join results as they arrive."""
 
 import math
 from collections import defaultdict
@@ -7,6 +7,13 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from .rows import IGNORED
+
+MAX_BYTES = 16 * 2**30
+"""The most that a call may need. One that would need more is refused before it allocates."""
+KEPT_BYTES = MAX_BYTES // 16
+"""The most that a pass keeps of its rows."""
+CHUNK_ENTRIES = 2**19
+"""The size of a temporary in work that goes a few rows at a time: small enough to stay in a CPU's cache."""
 
 
 class RowBuffer:

@@ -15,10 +15,10 @@ from ..novelty.fairness import LEVEL
 from ..predictive.prediction import Prediction
 from ..state.records import State
 from . import statistics
-from .bets import BLOCK, Bets
 from .causes import Cause, Runs, Wording, clearest
+from .e_process import BLOCK, Bets
 from .history import FLAGGED, History
-from .marks import Marks, reference_of
+from .indicators import Marks, reference_of
 
 _FORMAT_VERSION = 2
 _WATCHED = {"novelty": "novelty", "predictions": "outputs", "columns": "columns"}

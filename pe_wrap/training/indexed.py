@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from ..base import checks
 from ..base.nested import is_array, map_leaves, tensors, to_tensor
 from ..base.randomness import borrowed_randomness
-from .arguments import DataAdapter, Kind, count_rows
-from .calls import TARGET_KEYS, Collate, targets_in
-from .schema import Schema, aligned
+from ..data.arguments import DataAdapter, Kind, count_rows
+from ..data.calls import TARGET_KEYS, Collate, targets_in
+from ..data.schema import Schema, aligned
 
 _KEPT_OPTIONS = (
     *("num_workers", "worker_init_fn", "pin_memory", "multiprocessing_context"),

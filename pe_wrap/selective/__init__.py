@@ -1,0 +1,1 @@
+"""Which rows to answer, and which to label."""
