@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs notebooks floors benchmarks
+.PHONY: demo test lint docs notebooks floors compare benchmarks
 
 demo: $(VENV)/.plot
 	$(BIN)/python examples/quickstart.py
@@ -28,6 +28,11 @@ floors:
 	$(PYTHON) -m venv $(VENV)-floors
 	$(VENV)-floors/bin/pip install --quiet . $$($(PYTHON) tests/floors.py --pins)
 	$(VENV)-floors/bin/python tests/floors.py
+
+# Compares the results of the public calls with those of the commit BASE. ARGS may name some of the cases.
+BASE ?= HEAD
+compare: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.compare $(BASE) $(ARGS)
 
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
