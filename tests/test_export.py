@@ -18,7 +18,8 @@ from torch import nn
 from pe_wrap import ProbabilisticEnsemble
 from pe_wrap.base import internals
 from pe_wrap.data.calls import Call
-from pe_wrap.io import export, sizes
+from pe_wrap.export import graph as export
+from pe_wrap.export import sizes
 
 from .oracle import assert_close
 from .problems import STRUCTURES, TASKS, Net, Tailed, mlp, problem, rows
