@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from pe_wrap import ProbabilisticEnsemble, evaluate
-from pe_wrap.extract import transform as tail
+from pe_wrap.extract import transform
 
 from .oracle import assert_close, assert_matches
 from .problems import Net, exact, mlp, rows
@@ -78,7 +78,7 @@ def test_any_convolution(axes, transposed, sizes, options, after, lazy):
 
     weights = [layer.weight.transpose(0, 1) if transposed else layer.weight, *[layer.bias] * (layer.bias is not None)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tail, "_DENSE_ENTRIES", 0 if lazy else 10**9)
+        patch.setattr(transform, "_DENSE_ENTRIES", 0 if lazy else 10**9)
         assert_is(model, x, weights, logits, axis=1)
 
 

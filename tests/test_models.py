@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.extract import reading
-from pe_wrap.extract import transform as tail
+from pe_wrap.extract import extractor, transform
 
 from . import oracle
 from .oracle import assert_close, assert_matches
@@ -190,8 +189,8 @@ def segmenter(outputs, *after):
 @pytest.mark.parametrize("mode", [None, "nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize(("task", "outputs"), [("classification", 3), ("binary", 1), ("regression", 2)])
 def test_a_head_on_every_pixel(task, outputs, mode, sparse, monkeypatch):
-    monkeypatch.setattr(tail, "_DENSE_ENTRIES", 0 if sparse else 10**9)
-    monkeypatch.setattr(reading, "_PRECISE_ENTRIES", 0 if sparse else 10**9)
+    monkeypatch.setattr(transform, "_DENSE_ENTRIES", 0 if sparse else 10**9)
+    monkeypatch.setattr(extractor, "_PRECISE_ENTRIES", 0 if sparse else 10**9)
     model = segmenter(outputs, *([nn.Upsample(size=(7, 5), mode=mode)] if mode else []))
     x = torch.randn(2, 2, 9, 6)
     shape = model(x).shape
@@ -223,7 +222,7 @@ def test_large_outputs_keep_their_features_where_float32_would_not(outputs, offs
 
     model, x = Shifted(), torch.randn(3, 4, 4096)
     pe = ProbabilisticEnsemble.from_models(model, [(x[..., :8],)], task="classification", prior_precision=1.0)
-    monkeypatch.setattr(reading, "_PRECISE_ENTRIES", 0)
+    monkeypatch.setattr(extractor, "_PRECISE_ENTRIES", 0)
     x[0] *= strength
     expected = model.up(x.double()).mT.flatten(0, 1)
     torch.testing.assert_close(pe.features(x)[0][:, :4].double(), expected, atol=1e-5 * strength, rtol=1e-5)

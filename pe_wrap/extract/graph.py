@@ -11,8 +11,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.internals import base_of, is_vmapped, operator_name
 from ..base.nested import tensors
-from .linear import KINDS, ORDINARY, PRODUCT, Layer, layer_call, marks_of, operands
-from .operations import CASTS, Function, before_cast, name_of, overwritten
+from .operations import (
+    CASTS,
+    KINDS,
+    ORDINARY,
+    PRODUCT,
+    Function,
+    Layer,
+    before_cast,
+    layer_call,
+    marks_of,
+    name_of,
+    operands,
+    overwritten,
+)
 
 _REARRANGING = frozenset({"transpose", "permute", "movedim", "view", "reshape", "contiguous", "squeeze", "t", "get"})
 _QUANTISED = "its last linear layer is quantised, and a posterior needs real weights, so leave that layer in floats"

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from ..base.internals import named_tensor
 from ..base.nested import Path
 from ..data.conversion import InputOptions
-from .hooks import FeatureHook
-from .linear import ORDINARY, Layer
+from .hooks import FeatureHook, Padding
+from .operations import ORDINARY, Layer
 from .outputs import Slot
-from .padding import Padding
 
 
 class Part(NamedTuple):

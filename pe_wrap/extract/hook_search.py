@@ -16,13 +16,11 @@ from ..base.nested import common_length, map_leaves, take_rows, tensors
 from ..base.randomness import borrowed_randomness
 from ..data.calls import Call
 from ..data.language import DECODER_MASK
+from .extractor import read
 from .head import Head
-from .hooks import TAPPED, Activation, FeatureHook
-from .linear import OWN
+from .hooks import ATTENTION_MASK, TAPPED, Activation, FeatureHook, Inputs, Padding, candidates, holds_a_mask
 from .model import WrappedModel
-from .operations import Function, name_of
-from .padding import ATTENTION_MASK, Inputs, Padding, candidates, holds_a_mask
-from .reading import read
+from .operations import OWN, Function, name_of
 from .recorder import Recorder, Wanted
 
 MAX_WIDTH = 128

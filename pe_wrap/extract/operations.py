@@ -1,13 +1,17 @@
-"""What kind of torch call a `TorchFunctionMode` is looking at."""
+"""Reads a torch call: its name, what it overwrites and, if it is a linear layer, its input and weights."""
 
+import math
+import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.nested import is_subclass, map_leaves, plain, tensors
+from ..base.nested import is_subclass, plain, tensors
+from ..base.rows import take
+from ..base.table import Window
 
 Function = Callable[..., Any]
 
@@ -40,69 +44,128 @@ def before_cast(tensor: Tensor, known: Iterable[Tensor]) -> Tensor:
     return next((other for other in aliases if other.shape == own.shape and other.stride() == own.stride()), tensor)
 
 
-class Tracked:
-    """Stands for a tensor that depends on a layer's output."""
-
-    def __init__(self, slot: int) -> None:
-        self.slot = slot
-
-
-class Overwritten:
-    """Stands for a tensor that did not depend on a layer until a step wrote into it."""
-
-    __slots__ = ("before",)  # So that it is a leaf among a step's arguments.
-
-    def __init__(self, before: Tensor) -> None:
-        self.before = before
-
-
-class Step(NamedTuple):
-    """A recorded call."""
-
-    function: Function
-    arguments: Any
-    reads: frozenset[int]
-    writes: tuple[int, ...]
-    in_place: bool
-    skipped: bool
-    """A link or a change of precision. A replay passes the step's first input on instead."""
+ORDINARY, TRANSPOSED, PRODUCT = "", "transposed", "product"
+_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm")
+KINDS: dict[Function, str] = {
+    **dict.fromkeys((F.linear, torch.conv1d, torch.conv2d, torch.conv3d), ORDINARY),
+    **dict.fromkeys((torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d), TRANSPOSED),
+    **{getattr(owner, name): PRODUCT for owner in (torch, Tensor) for name in _PRODUCTS},
+    **dict.fromkeys((Tensor.__matmul__, torch.einsum), PRODUCT),
+}
+_ARGUMENTS = {
+    ORDINARY: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    TRANSPOSED: ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
+}
+OWN = "_own"
+"""What a model is called beside its backbone."""
 
 
-@dataclass(frozen=True)
-class Replay:
-    """Runs steps from one slot to another, with any softmax or sigmoid left out."""
+class Layer(NamedTuple):
+    """One such call, and how to know it among the others of a pass."""
 
-    steps: list[Step]
-    start: int
-    end: int
-    others: dict[int, Tensor]
-    """What other layers gave, which stays as it was."""
-    dtype: torch.dtype
+    weight: str
+    """The name of its weight or, if that is computed, of a tensor that it is computed from."""
+    bias: str | None
+    kind: str = ORDINARY
+    side: int = 1
+    """Which operand is the weight."""
+    order: int = 0
+    """How many calls with that weight, or with a computed one of its shape, come before it."""
+    calls: int = 1
+    shape: tuple[int, ...] = ()
+    """That of a computed weight."""
+    marks: tuple[float, ...] = ()
+    """A few entries of a computed weight."""
 
     @property
-    def names(self) -> list[str]:
-        """The names of the steps."""
-        return [name_of(step.function).strip("_") for step in self.steps]
+    def name(self) -> str:
+        """The module's name, or the weight's if no module stands for the call."""
+        suffix = r"(^|\.)(parametrizations\.)?weight(_orig|_g|_v|\.original\d*)?$"
+        return re.sub(suffix, "", self.weight.removeprefix(f"{OWN}."))
 
-    def __call__(self, output: Tensor) -> Tensor:
-        """Run the steps on `output`, which they may change."""
-        values = {self.start: output}
 
-        def fill(leaf: Any) -> Any:
-            if isinstance(leaf, Tracked):
-                leaf = values[leaf.slot] if leaf.slot in values else self.others[leaf.slot].clone()
-            elif isinstance(leaf, Overwritten):
-                leaf = leaf.before.clone()
-            return plain(leaf).to(self.dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+class LayerCall(NamedTuple):
+    """What such a call was given."""
 
-        for step in self.steps:
-            args, kwargs = map_leaves(fill, step.arguments)
-            if step.skipped:
-                written = tensors((args, kwargs))[:1]
-            elif step.in_place:
-                step.function(*args, **kwargs)
-                written = tensors(kwargs.get("out", args[0]))
-            else:
-                written = tensors(step.function(*args, **kwargs))
-            values.update(zip(step.writes, written, strict=True))
-        return values[self.end].to(output.device, self.dtype)
+    features: Tensor
+    """(..., channels)."""
+    matrices: Tensor
+    """(slices, units, channels, *kernel): a view of the weight. A batched one has several slices."""
+    bias: Tensor | None
+    axis: int | None
+    """The output's axis of units."""
+    window: Window | None = None
+
+
+def operands(function: Function, args: Any, kwargs: Any) -> list[Tensor]:
+    """Return the two tensors that a call of one of `KINDS` multiplies, or none if there are not two."""
+    if KINDS[function] != PRODUCT:
+        return args[:2] if len(args) > 1 else [*args, *(kwargs[name] for name in ("input", "weight")[len(args) :])]
+    found = tensors((args, kwargs))[name_of(function) in ("addmm", "baddbmm") :]
+    return found if len(found) == 2 else []
+
+
+def marks_of(weight: Tensor) -> Tensor:
+    """Return up to 32 entries, spread evenly."""
+    places = torch.linspace(0, weight.numel() - 1, min(32, weight.numel()), dtype=torch.float64).long()
+    return take(plain(weight).detach().reshape(-1), places).cpu().double()
+
+
+def layer_call(function: Function, args: Any, kwargs: Any, side: int, output: Tensor) -> LayerCall | None:
+    """Read a call whose operand `side` is the weight. Return None if its units do not all read the same features."""
+    pair, kind = operands(function, args, kwargs), KINDS[function]
+    features, weight = plain(pair[1 - side]), plain(pair[side])
+    if function is torch.einsum:
+        return _einsum(args[0], features, weight, side, output.ndim)
+    if kind == PRODUCT:
+        bias = args[0] if name_of(function) in ("addmm", "baddbmm") else None
+        if weight.ndim == 1:
+            return LayerCall(features, weight[None, None], None, None) if side else None
+        if features.ndim < 2 or kwargs.get("alpha", 1) != 1:
+            return None
+        features, weight = (features, weight.mT) if side else (features.mT, weight)
+        features = features.expand(*output.shape[:-2], *features.shape[-2:])
+        bias = bias if bias is not None and bias.numel() == math.prod(weight.shape[:-1]) else None
+        return LayerCall(features, weight[None].flatten(0, -3), bias, -1 if side else output.ndim - 2)
+    given = dict(zip(_ARGUMENTS[kind], args, strict=False), **kwargs)
+    if function is F.linear:
+        return LayerCall(features, weight[None], given.get("bias"), -1) if weight.ndim == 2 else None
+    if given.get("groups", 1) != 1 or features.ndim != weight.ndim:
+        return None
+    matrices = weight.transpose(0, 1) if kind == TRANSPOSED else weight
+    window = _window(given, features, output, kind == TRANSPOSED)
+    return LayerCall(features.movedim(1, -1), matrices[None], given.get("bias"), 1, window)
+
+
+def _window(given: dict[str, Any], features: Tensor, output: Tensor, transposed: bool) -> Window | None:
+    """Return None if each position reads only its own."""
+    kernel = tuple(given["weight"].shape[2:])
+
+    def sizes(value: Any) -> tuple[int, ...]:
+        values = tuple(value) if isinstance(value, tuple | list) else (value,)
+        return values * (len(kernel) // len(values))
+
+    stride, dilation, padding = sizes(given.get("stride", 1)), sizes(given.get("dilation", 1)), given.get("padding", 0)
+    if isinstance(padding, str):
+        padding = [step * (size - 1) // 2 * (padding == "same") for step, size in zip(dilation, kernel, strict=True)]
+    if max(*kernel, *stride) == 1 and not any(sizes(padding)):
+        return None
+    grids = (tuple(tensor.shape[2:]) for tensor in (features, output))
+    return Window(next(grids), next(grids), kernel, stride, sizes(padding), dilation, transposed)
+
+
+def _einsum(equation: Any, features: Tensor, weight: Tensor, side: int, ndim: int) -> LayerCall | None:
+    terms, _, out = str(equation).replace(" ", "").replace("...", ".").partition("->")
+    if terms.count(",") != 1:
+        return None
+    own, other = terms.split(",")[side], terms.split(",")[1 - side]
+    summed, units = set(own) - set(out), [letter for letter in out if letter in own and letter not in other]
+    if len(summed) != 1 or summed != set(other) - set(out) or not units or "." in own:
+        return None
+    inner, unit, positions = summed.pop(), units[-1], out.replace(units[-1], "")
+    slices = "".join(letter for letter in positions if letter in own)
+    matrices = torch.einsum(f"{own}->{slices}{unit}{inner}", weight)[None].flatten(0, -3)
+    ones = features.new_ones([weight.shape[own.index(letter)] for letter in units[:-1]])
+    spread = f"{other},{''.join(units[:-1])}->{positions}{inner}".replace(".", "...")
+    at = out.index(unit) if "." not in out[: out.index(unit)] else ndim + out.index(unit) - len(out)
+    return LayerCall(torch.einsum(spread, features, ones), matrices, None, -1 if at == ndim - 1 else at)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,21 @@ from torch.overrides import TorchFunctionMode
 from ..base.internals import is_vmapped, named_tensor
 from ..base.nested import map_leaves, plain, tensors
 from .head import Part
-from .hooks import TAPPED, FeatureHook, Hooks
-from .linear import KINDS, Layer, LayerCall, layer_call, marks_of, operands
-from .operations import CASTS, Function, Overwritten, Replay, Step, Tracked, before_cast, name_of, overwritten
+from .hooks import TAPPED, FeatureHook, Hooks, Inputs, Padding
+from .operations import (
+    CASTS,
+    KINDS,
+    Function,
+    Layer,
+    LayerCall,
+    before_cast,
+    layer_call,
+    marks_of,
+    name_of,
+    operands,
+    overwritten,
+)
 from .outputs import Slot
-from .padding import Inputs, Padding
 
 _LINKS = frozenset({"softmax", "log_softmax", "sigmoid", "expit", "log_sigmoid"})
 _AFTER_LINK = frozenset({"log", "exp"})
@@ -28,6 +38,74 @@ Key = tuple[str, int, int | tuple[int, ...]]
 """A kind of call, the side of its weight, and that weight's id or, if it is computed, its shape."""
 Change = Callable[[Layer, Function, Any, Any], tuple[Any, Any]]
 """Gives a layer's call other arguments."""
+
+
+class Tracked:
+    """Stands for a tensor that depends on a layer's output."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+
+
+class Overwritten:
+    """Stands for a tensor that did not depend on a layer until a step wrote into it."""
+
+    __slots__ = ("before",)  # So that it is a leaf among a step's arguments.
+
+    def __init__(self, before: Tensor) -> None:
+        self.before = before
+
+
+class Step(NamedTuple):
+    """A recorded call."""
+
+    function: Function
+    arguments: Any
+    reads: frozenset[int]
+    writes: tuple[int, ...]
+    in_place: bool
+    skipped: bool
+    """A link or a change of precision. A replay passes the step's first input on instead."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Runs steps from one slot to another, with any softmax or sigmoid left out."""
+
+    steps: list[Step]
+    start: int
+    end: int
+    others: dict[int, Tensor]
+    """What other layers gave, which stays as it was."""
+    dtype: torch.dtype
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the steps."""
+        return [name_of(step.function).strip("_") for step in self.steps]
+
+    def __call__(self, output: Tensor) -> Tensor:
+        """Run the steps on `output`, which they may change."""
+        values = {self.start: output}
+
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, Tracked):
+                leaf = values[leaf.slot] if leaf.slot in values else self.others[leaf.slot].clone()
+            elif isinstance(leaf, Overwritten):
+                leaf = leaf.before.clone()
+            return plain(leaf).to(self.dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+
+        for step in self.steps:
+            args, kwargs = map_leaves(fill, step.arguments)
+            if step.skipped:
+                written = tensors((args, kwargs))[:1]
+            elif step.in_place:
+                step.function(*args, **kwargs)
+                written = tensors(kwargs.get("out", args[0]))
+            else:
+                written = tensors(step.function(*args, **kwargs))
+            values.update(zip(step.writes, written, strict=True))
+        return values[self.end].to(output.device, self.dtype)
 
 
 @dataclass

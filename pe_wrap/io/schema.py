@@ -20,10 +20,9 @@ from ..data.overlap import RowSketch, Trace
 from ..data.schema import Schema
 from ..extract.fingerprint import Fingerprint
 from ..extract.head import Head, Part
-from ..extract.hooks import FeatureHook
-from ..extract.linear import Layer
+from ..extract.hooks import FeatureHook, Padding
+from ..extract.operations import Layer
 from ..extract.outputs import Slot
-from ..extract.padding import Padding
 from ..novelty.clusters import Clusters
 from ..novelty.distances import CappedClusters
 from ..posterior import Curvature, VocabularyKron, structure_of

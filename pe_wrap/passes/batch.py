@@ -21,8 +21,8 @@ from ..data.calls import TARGET_KEYS, Call, target_tensor
 from ..data.labels import categories_of, numbered
 from ..data.overlap import RowSketch
 from ..data.schema import Schema, check_order, table_of
+from ..extract.hooks import Padding
 from ..extract.model import WrappedModel
-from ..extract.padding import Padding
 from ..tasks import Targets, Task
 from ..tasks.shortlists import in_brief, likeliest_of
 

@@ -20,8 +20,8 @@ from ..extract.fingerprint import digests
 from ..extract.head import Head
 from ..extract.head_search import find_heads, takes_lists
 from ..extract.hook_search import with_hooks
+from ..extract.hooks import ATTENTION_MASK, Inputs
 from ..extract.model import WRAP_REMEDY, WrappedModel
-from ..extract.padding import ATTENTION_MASK, Inputs
 from ..state.records import MemberState, State
 from ..tasks import TASKS, Task
 from ..tasks.guessing import check_reading, declared_task, guess_task, settle_task

@@ -19,7 +19,7 @@ from ..data.calls import Call
 from ..data.schema import index_of
 from ..extract.borrowing import FrozenParameters
 from ..extract.extractor import Extractor
-from ..extract.padding import ATTENTION_MASK
+from ..extract.hooks import ATTENTION_MASK
 from ..predictive import sampling
 from ..predictive.cascade import Cascade
 from ..predictive.features import Features
