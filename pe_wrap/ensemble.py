@@ -1,45 +1,70 @@
-"""The public class. It holds a runner and a state, and swaps them for new ones when a call succeeds."""
+"""The public class, which alone knows both the core and the features.
+
+It holds the models and a state, and swaps them for new ones when a call succeeds.
+"""
 
 import copy
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from .adapt.class_priors import ClassPriors, adapt_shares, class_shares, fit_class_priors
+from .adapt.heads import adapt
 from .base import checks
 from .base.internals import is_being_exported
+from .base.processes import Processes
+from .base.settings import computing, without_autocast
+from .calibration.records import CalibrationOptions, Scaling
 from .data.calls import Call, Collate, Unpack
+from .early_exit.cascade import EarlyExit
+from .early_exit.choice import can_skip, choose_exit
+from .evaluation.baselines import fit_baselines
 from .export.graph import export
 from .extract.model import WrappedModel, wrap_models
-from .io import pickles, storage
+from .extract.models import Models
+from .io import storage
 from .member import Member
+from .monitor.explanation import explain
+from .monitor.reference import fit_reference
 from .passes import fit, predict
-from .passes.adaptation import adapt
-from .passes.class_shares import adapt_shares, class_shares
+from .passes import options as arguments
 from .passes.confidence import ConfidenceCheck
-from .passes.explanation import explain
-from .passes.held_out import calibrate
-from .passes.processes import Processes
-from .passes.reweighting import refine_weights
-from .passes.row_weights import auel_weights
-from .passes.runner import Runner
-from .predictive.features import Features
-from .predictive.prediction import Prediction
-from .predictive.scaling import Recipe, Scaling
-from .state import arguments
-from .state.records import MemberState, State
-from .state.stage import stage
+from .passes.features import Features
+from .passes.held_out import HeldOut, calibrate, read_held_out
+from .passes.notes import notes
+from .passes.prediction import Prediction
+from .passes.state import MemberState, Parts, State
+from .training.row_weights import auel_weights, indexed
+from .weighting.refine import refine_weights
 
 
-class Parts(NamedTuple):
-    """All that an ensemble is."""
+def with_sections(held_out: HeldOut, early_exit: bool) -> State:
+    """Let each feature fit its section to a new calibration. The monitor comes last, to count what is served."""
+    steps = (fit_class_priors, fit_baselines, partial(choose_exit, wanted=early_exit), fit_reference)
+    with computing(), without_autocast(held_out.models.device):
+        for step in steps:
+            held_out = step(held_out)
+    return held_out.state
 
-    runner: Runner
-    state: State
+
+def calibrated_like(earlier: State, models: Models, state: State, val_data: Any, labelled: bool | None) -> State:
+    """Calibrate a state as an `earlier` one was, which may have had fewer members."""
+    early_exit = _exits_early(earlier)
+    reading = read_held_out(models, state, val_data, "val_data", labelled=labelled, whole=early_exit)
+    if earlier.fit and len(reading.state.members) > len(earlier.members):  # This pass may be the first to count them.
+        reading = reading._replace(state=reading.state.after(earlier))
+    options = earlier.calibration.options if earlier.calibration else CalibrationOptions()
+    return with_sections(calibrate(models, reading, options), early_exit)
+
+
+def _exits_early(state: State) -> bool:
+    return state.section(EarlyExit) is not None
 
 
 class ProbabilisticEnsemble(nn.Module):
@@ -53,7 +78,7 @@ class ProbabilisticEnsemble(nn.Module):
     """
 
     def __init__(self, *parts: Any) -> None:
-        if [type(part) for part in parts] != [Runner, State]:
+        if [type(part) for part in parts] != [Models, State]:
             raise TypeError("Build an ensemble with ProbabilisticEnsemble.from_models(models, train_data, val_data).")
         super().__init__()
         self._parts = Parts(*parts)
@@ -149,10 +174,10 @@ class ProbabilisticEnsemble(nn.Module):
         own = arguments.member_options(head, prior_precision, prior_mean, novelty_layers, count)
         state = State(shared, tuple(MemberState(0 if inside else i, 1.0, given) for i, given in enumerate(own)))
         weights = None if mixture_weights is None else checks.shares("mixture_weights", mixture_weights, count)
-        runner = Runner(
+        given = Models(
             wrap_models(found, shared.variance, backbone), unpack, collate_fn, progress, Processes(process_group)
         )
-        pe = cls(runner, state.weighted(weights))
+        pe = cls(given, state.weighted(weights))
         return pe if train_data is None and val_data is None else pe.fit(train_data, val_data)
 
     def fit(self, train_data: Any, val_data: Any = None) -> Self:
@@ -162,12 +187,13 @@ class ProbabilisticEnsemble(nn.Module):
         too. To learn from new rows and keep the old, call `adapt`.
         """
 
-        def step(runner: Runner, state: State) -> tuple[Runner, State]:
+        def step(models: Models, state: State) -> State:
             check, only_held_out = ConfidenceCheck(), train_data is None and val_data is not None
-            state = state.unfitted() if only_held_out else fit.fit(runner, state, train_data, check.add)
-            state = calibrate(runner, state, val_data, Recipe())
-            check.warn(runner, state)
-            return runner, state
+            state = state.unfitted() if only_held_out else fit.fit(models, state, train_data, check.add)
+            if val_data is not None:
+                state = calibrated_like(state, models, state, val_data, labelled=None)
+            check.warn(state, models.device)
+            return state
 
         return self._change(step)
 
@@ -201,12 +227,17 @@ class ProbabilisticEnsemble(nn.Module):
         for name, value in (("class_bias", class_bias), ("early_exit", early_exit)):
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False; got {value!r}.")
-        recipe = Recipe(None if nll_slack is None else checks.number("nll_slack", nll_slack, 0), class_bias)
+        options = CalibrationOptions(
+            None if nll_slack is None else checks.number("nll_slack", nll_slack, 0), class_bias
+        )
         if val_data is None:
             raise TypeError("val_data must be held-out rows; got None.")
-        return self._change(
-            lambda runner, state: (runner, calibrate(runner, state, val_data, recipe, foreign, early_exit=early_exit))
-        )
+
+        def step(models: Models, state: State) -> State:
+            reading = read_held_out(models, state, val_data, "val_data", whole=early_exit and can_skip(state))
+            return with_sections(calibrate(models, reading, options, foreign), early_exit)
+
+        return self._change(step)
 
     def adapt(self, data: Any) -> Self:
         """Learn from labelled rows of the kind now in use, in one pass and without the old rows.
@@ -219,7 +250,7 @@ class ProbabilisticEnsemble(nn.Module):
         Args:
             data: At least 20 labelled rows, and better a few hundred.
         """
-        return self._change(lambda runner, state: (runner, adapt(runner, state, data)))
+        return self._change(lambda models, state: with_sections(adapt(models, state, data), _exits_early(state)))
 
     def adapt_shares(self, data: Any = None, *, shares: Any = None) -> Self:
         """Move the probabilities to another mix of the classes. The ensemble must have been calibrated with labels.
@@ -230,7 +261,7 @@ class ProbabilisticEnsemble(nn.Module):
             shares: In place of `data`, one for each column of `probs`, scaled to sum to 1. For multilabel, each label's
                 own rate. A Series or a mapping goes by its keys: the classes' numbers, or their names.
         """
-        return self._change(lambda runner, state: (runner, adapt_shares(runner, state, data, shares)))
+        return self._change(lambda models, state: adapt_shares(models, state, data, shares))
 
     def predict(self, *args: Any, **kwargs: Any) -> Prediction:
         """Return predictions with their uncertainties.
@@ -267,6 +298,11 @@ class ProbabilisticEnsemble(nn.Module):
         shift of all logits, which a softmax ignores, is left out. `x` is one argument of `predict`; pass several as
         a tuple or a mapping. With early exit it still draws from the whole mixture, unlike `predict`, and warns of it.
         """
+        if _exits_early(self._parts.state):
+            checks.warn(
+                "A joint draw takes one member for all rows, so sample draws from the whole mixture, also for rows "
+                "that predict answers with one member. Calibrate without early_exit to make the two agree."
+            )
         return predict.sample(*self._parts, Call((x,), {}), n, generator)
 
     def explain(self, rows: Any) -> Any:
@@ -322,7 +358,14 @@ class ProbabilisticEnsemble(nn.Module):
             prior_rows: For "em", the strength of the Dirichlet prior, in imagined rows for each member. The default
                 is √rows / members, and 0 is the paper's plain form.
         """
-        return self._change(lambda runner, state: (runner, refine_weights(runner, state, data, method, prior_rows)))
+
+        def step(models: Models, state: State) -> State:
+            reading = refine_weights(models, state, data, method, prior_rows)
+            if state.calibration is None:
+                return reading.state
+            return with_sections(calibrate(models, reading, state.calibration.options), _exits_early(state))
+
+        return self._change(step)
 
     def auel_weights(self, data: Any, *, a: float = 0.05) -> Tensor:
         """Return a weight for each row, for training the next member where these members are unsure.
@@ -331,8 +374,8 @@ class ProbabilisticEnsemble(nn.Module):
         As in the paper, members count equally and calibration is not used. `data` is an indexable Dataset, a
         DataLoader over one, or an `(X, y)` pair.
         """
-        runner, state = self._parts
-        return auel_weights(runner, state, runner.indexed(state, data, "data"), checks.number("a", a, 0))
+        models, state = self._parts
+        return auel_weights(models, state, indexed(models, state, data, "data"), checks.number("a", a, 0))
 
     def add(
         self,
@@ -354,24 +397,19 @@ class ProbabilisticEnsemble(nn.Module):
         """
         (own,) = arguments.member_options(head, prior_precision, prior_mean, novelty_layers, 1)
 
-        def grow(runner: Runner, state: State) -> tuple[Runner, State]:
-            index = len(runner.sources)
-            arguments.check_model(model, f"Member {index}", [source.given for source in runner.sources])
-            if state.fit and state.fit.adaptation:
+        def grow(models: Models, state: State) -> State:
+            index = len(models.sources)
+            arguments.check_model(model, f"Member {index}", [source.given for source in models.sources])
+            if state.has_changed_heads:
                 raise ValueError(
                     "This ensemble is adapted, and the newcomer would not be. Call fit, then add, and then adapt again."
                 )
             if state.calibration is not None and val_data is None:
                 raise ValueError("A new member changes the calibration. Pass val_data, so that it can be done again.")
-            runner = replace(
-                runner, sources=(*runner.sources, WrappedModel(model, index, state.options.variance, runner.backbone))
-            )
-            grown = fit.add(runner, state, MemberState(index, 1.0, own), train_data)
-            before = state.calibration
-            recipe, labelled = (before.recipe, before.labelled or None) if before else (Recipe(), None)
-            return runner, calibrate(
-                runner, grown, val_data, recipe, labelled=labelled, earlier=state, early_exit=state.exits_early
-            )
+            models.sources = (*models.sources, WrappedModel(model, index, state.options.variance, models.backbone))
+            grown = fit.add(models, state, MemberState(index, 1.0, own), train_data)
+            labelled = (state.calibration and state.calibration.labelled) or None
+            return grown if val_data is None else calibrated_like(state, models, grown, val_data, labelled)
 
         return self._change(grow)
 
@@ -391,7 +429,7 @@ class ProbabilisticEnsemble(nn.Module):
     ) -> Self:
         """Read a file that `save` wrote. The modules must have the same weights, and the models the same order."""
         blank = cls.from_models(models, backbone=backbone, unpack=unpack, collate_fn=collate_fn)
-        return cls(*storage.load(blank._parts.runner, path))
+        return blank._change(lambda own, _: storage.load(own, path))
 
     def export(self, path: str | os.PathLike[str], example: Any) -> None:
         """Write models, posteriors and calibration as one graph that runs without pe_wrap.
@@ -407,20 +445,25 @@ class ProbabilisticEnsemble(nn.Module):
 
     def __dir__(self) -> list[str]:
         """Leave out a property that would refuse, since tools such as `inspect` read all that are listed."""
-        calibration = self._parts.state.calibration
-        return [name for name in super().__dir__() if name != "class_shares" or (calibration and calibration.classes)]
+        priors = self._parts.state.section(ClassPriors)
+        return [name for name in super().__dir__() if name != "class_shares" or priors]
 
     def extra_repr(self) -> str:
         state = self._parts.state
-        task = state.fit.task.name if state.fit else state.options.task
+        task = state.fit.likelihood.name if state.fit else state.options.task
         members = (f"({i}): {m!r}, weight={state.members[i].weight:.3g}" for i, m in enumerate(self.members))
-        return "\n".join([f"task={task!r}, structure={state.options.structure!r}, {stage(state)}", *members])
+        summary = ", ".join([f"task={task!r}", f"structure={state.options.structure!r}", *notes(state)])
+        return "\n".join([summary, *members])
 
-    def _change(self, step: Callable[[Runner, State], tuple[Runner, State]]) -> Self:
-        """Adopt the result of a step that succeeds. Steps take turns, so that none undoes another's work."""
+    def _change(self, step: Callable[[Models, State], State]) -> Self:
+        """Adopt the result of a step that succeeds, with the copy of `Models` that it was given and may change.
+
+        Steps take turns, so that none undoes another's work.
+        """
         with self._lock:
             before = self._parts
-            after = Parts(*step(replace(before.runner), before.state))
+            models = replace(before.models)
+            after = Parts(models, step(models, before.state))
             if self._parts is not before:
                 raise RuntimeError("The ensemble was changed while this call was reading its data. Call it again.")
             self._parts = after
@@ -428,7 +471,7 @@ class ProbabilisticEnsemble(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the device that `fn` moves tensors to, and ignore the type."""
-        for source in self._parts.runner.sources:
+        for source in self._parts.models.sources:
             device = source.first_weight.device
             if (target := fn(torch.empty(0, device=device)).device) != device:
                 source.model.to(target)
@@ -443,15 +486,15 @@ class ProbabilisticEnsemble(nn.Module):
     ) -> None:
         tensors = {name.removeprefix(prefix): t for name, t in state_dict.items() if name.startswith(prefix)}
         if "description" in tensors:
-            self._change(lambda runner, _: storage.from_state_dict(runner, tensors))
+            self._change(lambda models, _: storage.from_state_dict(models, tensors))
         elif tensors or self._parts.state.fit is not None:
             missing_keys.append(prefix + "description")
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._attributes() | {"_packed": pickles.pack(*self._parts)}
+        return self._attributes() | {"_packed": storage.pack(*self._parts)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        parts = attributes.pop("_parts", None) or pickles.restored(attributes)
+        parts = attributes.pop("_parts", None) or storage.restored(attributes)
         super().__setstate__(attributes | {"_parts": Parts(*parts), "_lock": threading.RLock()})
 
     def __copy__(self) -> Self:
@@ -461,19 +504,13 @@ class ProbabilisticEnsemble(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy the models. Unlike a pickle, the twin keeps the process group and the check for training rows."""
-        twin, (runner, state) = memo.setdefault(id(self), type(self).__new__(type(self))), self._parts
-        models, backbone = copy.deepcopy(([source.given for source in runner.sources], runner.backbone), memo)
-        sources = wrap_models(models, state.options.variance, backbone)
-        parts = replace(runner, sources=sources, unpack=copy.deepcopy(runner.unpack, memo)), replace(state)
+        twin = memo.setdefault(id(self), type(self).__new__(type(self)))
+        models, state = self._parts
+        copies, backbone = copy.deepcopy(([source.given for source in models.sources], models.backbone), memo)
+        sources = wrap_models(copies, state.options.variance, backbone)
+        parts = replace(models, sources=sources, unpack=copy.deepcopy(models.unpack, memo)), replace(state)
         twin.__setstate__(copy.deepcopy(self._attributes(), memo) | {"_parts": parts})
         return twin
 
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_parts", "_lock")}
-
-
-def parts_of(pe: ProbabilisticEnsemble) -> Parts:
-    """Return the runner and the state of an ensemble that a user passed to one of the package's functions."""
-    if not isinstance(pe, ProbabilisticEnsemble):
-        raise TypeError(f"Expected a ProbabilisticEnsemble; got {type(pe).__name__}. Wrap models with from_models.")
-    return pe._parts

@@ -5,24 +5,25 @@ from typing import Any
 from torch import nn
 
 from .base.checks import warn
+from .base.settings import computing
 from .extract.borrowing import unwrap
-from .io import pickles
+from .extract.models import Models
+from .io import storage
+from .laplace import laplace_torch
 from .passes.accumulator import prior_mean
-from .passes.runner import Runner, computing
-from .posterior import laplace_torch
-from .state.records import State
+from .passes.state import State
 
 
 class Member:
     """One of `ProbabilisticEnsemble.members`: a model and the posterior over its head."""
 
-    def __init__(self, runner: Runner, state: State, index: int) -> None:
-        self._runner, self._state, self._index, self._member = runner, state, index, state.members[index]
+    def __init__(self, models: Models, state: State, index: int) -> None:
+        self._models, self._state, self._index, self._member = models, state, index, state.members[index]
 
     @property
     def model(self) -> nn.Module:
         """The model that was passed in, not a copy."""
-        return self._runner.sources[self._member.source].given
+        return self._models.sources[self._member.source].given
 
     @property
     def head_name(self) -> str:
@@ -41,16 +42,16 @@ class Member:
         `pe.features(x)[i]`, which has the matching column.
         """
         member, fit = self._member, self._state.fitted
-        fitted, source = member.fitted, self._runner.sources[member.source]
+        fitted, source = member.fitted, self._models.sources[member.source]
         change, scale = fitted.component.change, fitted.component.scale
         if fitted.head.shifted or fitted.head.scale is not None:
             warn(
                 f"{source.label} shifts or rescales its outputs after the head. The posterior accounts for that, "
                 "but laplace-torch's predictions describe the head's own output."
             )
-        with computing(), self._runner.running(self._state):
+        with computing(), self._models.running(self._state.spec):
             trained = laplace_torch.TrainedHead(
-                task=fit.task,
+                likelihood=fit.likelihood,
                 theta=fitted.head.theta(source.model) + (0 if change is None else change / scale[:, None]),
                 prior_mean=prior_mean(source, fitted.head, member.options),
                 rows=fitted.rows,
@@ -72,7 +73,7 @@ class Member:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_packed": pickles.pack(self._runner, self._state), "_index": self._index}
+        return {"_packed": storage.pack(self._models, self._state), "_index": self._index}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        Member.__init__(self, *pickles.restored(attributes), attributes["_index"])
+        Member.__init__(self, *storage.restored(attributes), attributes["_index"])

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from .base import checks
-from .ensemble import ProbabilisticEnsemble, parts_of
+from .calibration.predictive import Predictive
+from .calibration.sampling import sample, scaled_means
+from .ensemble import ProbabilisticEnsemble
 from .evaluation.figures import Axes, as_text, axes, finish, ood_histogram, reliability, risk_coverage, roc, shift
 from .evaluation.records import SCORES
 from .monitor.monitor import Monitor, course_of
-from .predictive.readout import Readout
-from .predictive.sampling import sample, scaled_means
+from .passes.state import parts_of
 
 __all__ = [
     "drift",
@@ -87,14 +88,16 @@ def member_pca(pe: ProbabilisticEnsemble, x: Any, *, draws: int = 40, ax: Axes |
     """Plot each member, and `draws` from its posterior, by the first two principal components of outputs on `x`."""
     from sklearn.decomposition import PCA
 
-    (runner, state), features, draws = parts_of(pe), pe.features(x), checks.integer("draws", draws, 2)
+    (models, state), features, draws = parts_of(pe), pe.features(x), checks.integer("draws", draws, 2)
     clouds, generator = [], torch.Generator().manual_seed(0)
-    readout = Readout(state.gaussians(runner.device, state.applied.prior_factor), state.weights, state.applied)
-    means = torch.cat([scaled_means(readout, batch) for batch in features._batches], dim=1)
+    predictive = Predictive(state.mixture(models.device, state.applied.prior_factor), state.weights, state.applied)
+    means = torch.cat([scaled_means(predictive, table) for table in features._tables], dim=1)
     for index, weights in enumerate(torch.eye(len(state.members), dtype=torch.float64)):
-        drawn = sample(readout, weights, features._batches, draws, generator)
+        drawn = sample(predictive, weights, features._tables, draws, generator)
         cloud = torch.cat([means[index, None].to(drawn), drawn])
-        clouds.append((cloud - cloud.mean(-1, keepdim=True) if readout.task.coupled else cloud).flatten(1).cpu())
+        clouds.append(
+            (cloud - cloud.mean(-1, keepdim=True) if predictive.likelihood.coupled else cloud).flatten(1).cpu()
+        )
     pca, ax = PCA(2, random_state=0), axes(ax)
     for index, cloud in enumerate(pca.fit_transform(torch.cat(clouds).numpy()).reshape(len(clouds), -1, 2)):
         ax.scatter(cloud[1:, 0], cloud[1:, 1], s=10, color=f"C{index}", alpha=0.4, linewidths=0)

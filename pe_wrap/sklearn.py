@@ -10,11 +10,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from .data.schema import Names, Schema, aligned, columns_of
-from .ensemble import ProbabilisticEnsemble, parts_of
+from .ensemble import ProbabilisticEnsemble
+from .extract.models import Models
+from .laplace import LIKELIHOODS
 from .passes.fit import fit
-from .passes.runner import Runner
-from .predictive.prediction import Prediction
-from .tasks import TASKS
+from .passes.prediction import Prediction
+from .passes.state import parts_of
 
 __all__ = ["EnsembleClassifier", "EnsembleRegressor"]
 
@@ -29,7 +30,7 @@ class _Estimator(BaseEstimator):
 
     def uncertainty(self, X: Any) -> dict[str, np.ndarray]:
         """Return `total`, `aleatoric` and `epistemic` as arrays, with `novelty` and `novelty_score` if calibrated."""
-        fields = self._predict(X)._fields
+        fields = self._predict(X).to_dict()
         names = ("total", "aleatoric", "epistemic", "novelty", "novelty_score")
         return {name: fields[name].cpu().double().numpy() for name in names if name in fields}
 
@@ -71,12 +72,12 @@ class _Estimator(BaseEstimator):
         return (self._typed(X), y), (self._typed(X_val), y_val)
 
     def _fit(self, X: Any, train: _Rows, val: _Rows | None, task: str) -> Self:
-        runner, state = parts_of(self.ensemble)
-        state = state.for_task(state.fit.task.name if state.fit else state.options.task or task)
+        models, state = parts_of(self.ensemble)
+        state = state.for_task(state.fit.likelihood.name if state.fit else state.options.task or task)
         state = replace(state, options=replace(state.options, columns=Schema(self._columns(X))))
-        fitted = ProbabilisticEnsemble(_for_arrays(runner), state).fit(train, val)
+        fitted = ProbabilisticEnsemble(_for_arrays(models), state).fit(train, val)
         self._check_task(fitted)
-        if state.exits_early and val is not None:
+        if state.policy is not None and val is not None:
             fitted.calibrate(val, early_exit=True)
         validate_data(self, aligned(X, state.options.columns.inputs), skip_check_array=True)
         self.ensemble_ = fitted
@@ -84,12 +85,12 @@ class _Estimator(BaseEstimator):
 
     def _predict(self, X: Any) -> Prediction:
         check_is_fitted(self)
-        runner, state = parts_of(self._check_task(self._current))
+        models, state = parts_of(self._check_task(self._current))
         # Only `fit` learns the columns' names and number.
         refitted, X = hasattr(self, "ensemble_"), aligned(X, state.options.columns.inputs)
         X = validate_data(self, X, reset=False, **_ACCEPTED) if refitted else check_array(X, **_ACCEPTED)
         batches = iter(np.split(self._typed(X), range(size := state.options.batch_size, len(X), size)))
-        return ProbabilisticEnsemble(_for_arrays(runner), state).predict(batches)
+        return ProbabilisticEnsemble(_for_arrays(models), state).predict(batches)
 
     def _columns(self, X: Any) -> Names:
         return parts_of(self.ensemble)[1].options.columns.inputs or columns_of(X)
@@ -102,9 +103,9 @@ class _Estimator(BaseEstimator):
 
     def _check_task(self, pe: ProbabilisticEnsemble) -> ProbabilisticEnsemble:
         state = parts_of(pe)[1]
-        task, head = state.fitted.task, state.first_head
+        task, head = state.fitted.likelihood, state.first_head
         if task.discrete != self._discrete or head.position_axes != 1 or head.arranged:
-            suitable = " or ".join(name for name, other in TASKS.items() if other.discrete == self._discrete)
+            suitable = " or ".join(name for name, other in LIKELIHOODS.items() if other.discrete == self._discrete)
             raise ValueError(
                 f"{type(self).__name__} needs an ensemble with one result a row, for {suitable}; "
                 f"this one is for {task.name} and has outputs with {head.ndim + len(head.arranged[1:])} axes."
@@ -129,7 +130,7 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
     def classes_(self) -> np.ndarray:
         """The label of each column of `predict_proba`: sorted, as scikit-learn assumes, unless it is multilabel."""
         labels = self._output_labels
-        return labels if parts_of(self._current)[1].fitted.task.name == "multilabel" else np.sort(labels)
+        return labels if parts_of(self._current)[1].fitted.likelihood.name == "multilabel" else np.sort(labels)
 
     @property
     def _output_labels(self) -> np.ndarray:
@@ -176,11 +177,11 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
 
     def _count_classes(self, rows: np.ndarray) -> int:
         """Read the number of classes from the models, by a trial fit on two rows if the ensemble is unfitted."""
-        pe, (runner, state) = self.ensemble, parts_of(self.ensemble)
+        pe, (models, state) = self.ensemble, parts_of(self.ensemble)
         if state.fit is None:
             options = replace(state.options, task=state.options.task or "classification", structure="diag")
-            runner = _for_arrays(runner)
-            pe = ProbabilisticEnsemble(runner, fit(runner, replace(state, options=options), rows[:2]))
+            models = _for_arrays(models)
+            pe = ProbabilisticEnsemble(models, fit(models, replace(state, options=options), rows[:2]))
         return _columns(self._check_task(pe))
 
 
@@ -212,13 +213,13 @@ class EnsembleRegressor(RegressorMixin, _Estimator):
         return tags
 
 
-def _for_arrays(runner: Runner) -> Runner:
-    return replace(runner, unpack=None, collate=None) if runner.unpack or runner.collate else runner
+def _for_arrays(models: Models) -> Models:
+    return replace(models, unpack=None, collate=None) if models.unpack or models.collate else models
 
 
 def _columns(pe: ProbabilisticEnsemble) -> int:
     state = parts_of(pe)[1]
-    return state.fitted.task.columns(state.first_head.outputs)
+    return state.fitted.likelihood.columns(state.first_head.outputs)
 
 
 def _labels(classes: Any, outputs: int) -> np.ndarray:

@@ -25,6 +25,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -150,7 +151,6 @@ def or_refusal(call, *args, **kwargs):
 
 
 def summary(pe, x):
-    state = pe.state_dict()
     return {
         "repr": repr(pe),
         "out": pe.predict(x),
@@ -158,8 +158,7 @@ def summary(pe, x):
             n: or_refusal(getattr, pe, n) for n in ("mixture_weights", "class_shares", "spread", "temperature")
         },
         "members": [(repr(member), member.head_name, member.prior_precision) for member in pe.members],
-        "description": json.loads(bytes(state.pop("description").tolist())),
-        "state": state,
+        "state": safetensors.torch.save(pe.state_dict()),
     }
 
 
@@ -509,7 +508,7 @@ def flattened(name, value):
         value = value._asdict()
 
     if isinstance(value, Mapping | list | tuple):
-        if isinstance(value, Mapping) and not any(part in name.split(".") for part in ("state", "description")):
+        if isinstance(value, Mapping) and not "state" in name.split("."):
             yield f"{name}.keys", repr(list(value))
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from flattened(f"{name}.{key}", part)
@@ -518,7 +517,7 @@ def flattened(name, value):
     elif isinstance(value, float | np.number | np.ndarray) and np.asarray(value).dtype.kind in "biuf":
         yield name, np.array(value)
     else:
-        yield name, value if isinstance(value, str) else repr(value)
+        yield name, value if isinstance(value, str | bytes) else repr(value)
 
 
 def record(name):
@@ -537,6 +536,19 @@ def record(name):
     # Other libraries warn once a process, so theirs would depend on the choice of cases.
     ours = [w for w in caught if (path := Path(w.filename).resolve()) == SCRIPT or path.is_relative_to(PACKAGE)]
     return found | {"warnings": "\n".join(f"{w.category.__name__}: {w.message}" for w in ours)}
+
+
+def opened(values):
+    """Read each stored state with the working tree, so that its migration is compared too."""
+    from pe_wrap.io import storage
+
+    found = {name: value for name, value in values.items() if not isinstance(value, bytes)}
+    for name in values.keys() - found.keys():
+        if tensors := safetensors.torch.load(values[name]):
+            text = bytes(tensors.pop("description").tolist()).decode()
+            tensors, text = storage.encode(storage.decode(tensors, text, name))
+            found.update(flattened(name, [tensors, json.loads(text)]))
+    return {name: value for name, value in found.items() if not name.endswith(".kinds")}
 
 
 def difference(old, new, tolerance):
@@ -610,9 +622,9 @@ def main():
     folder, values, failed = base_records(args.base, names), 0, []
     print(f"Comparing {PACKAGE} with {args.base}", flush=True)
     for name in names:
-        old = pickle.loads((folder / name).read_bytes())
+        old = opened(pickle.loads((folder / name).read_bytes()))
         values += len(old)
-        if found := list(differences(old, record(name), args.tolerance)):
+        if found := list(differences(old, opened(record(name)), args.tolerance)):
             failed.append(name)
             print(*(f"{name}: {line}" for line in found), sep="\n", flush=True)
     print(f"{len(failed)} of {len(names)} cases differ ({values:,} values compared).", *failed)

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble, evaluate
+from pe_wrap.laplace import kron
 from pe_wrap.passes import adaptation, cross_fitting
-from pe_wrap.posterior import kron
 from pe_wrap.sklearn import EnsembleClassifier, EnsembleRegressor
 
 from . import oracle

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from pe_wrap import ProbabilisticEnsemble
+from pe_wrap.calibration import spread
 from pe_wrap.passes import held_out, reservoir
-from pe_wrap.predictive import spread
 
 from .oracle import assert_close
 from .problems import TASKS, exact_model, mlp, problem, rows, trained

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble, abstention, evaluate, plot
-from pe_wrap.novelty.fairness import class_corrections
+from pe_wrap.ood.detector import class_corrections
 
 from .oracle import assert_close
 from .problems import Net, exact_model, flagged, mlp, problem, rows, trained

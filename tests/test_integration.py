@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.posterior.kron import interpolation
-from pe_wrap.tasks import TASKS, Draws
+from pe_wrap.laplace import TASKS, Draws
+from pe_wrap.laplace.kron import interpolation
 
 from . import oracle
 from .oracle import assert_close

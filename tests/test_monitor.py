@@ -15,7 +15,7 @@ from torch import nn
 
 from pe_wrap import Monitor, ProbabilisticEnsemble, plot
 from pe_wrap.monitor.e_process import BLOCK, Bets, _log_stake, upper_bound
-from pe_wrap.predictive.reference import Tally
+from pe_wrap.monitor.reference import Tally
 
 from .problems import TASKS, Tagger, exact_model, mlp, problem, rows, sentences, trained
 

@@ -6,7 +6,7 @@ from scipy import stats
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.tasks import errors
+from pe_wrap.laplace import errors
 
 from .oracle import assert_close
 from .problems import Net, mlp

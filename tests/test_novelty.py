@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from pe_wrap import Monitor, ProbabilisticEnsemble, evaluate
-from pe_wrap.novelty.fairness import class_corrections
+from pe_wrap.ood.detector import class_corrections
 
 from .oracle import assert_close
 from .problems import TASKS, Tagger, exact_model, flagged, mlp, problem, rows, sentences

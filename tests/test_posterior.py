@@ -12,8 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.posterior import laplace_torch, prior
-from pe_wrap.tasks import TASKS
+from pe_wrap.laplace import TASKS, laplace_torch, prior
 
 from . import oracle
 from .oracle import assert_close

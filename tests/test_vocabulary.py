@@ -12,8 +12,8 @@ from scipy.optimize import minimize_scalar
 from torch import nn
 
 from pe_wrap import Monitor, ProbabilisticEnsemble, evaluate, select
-from pe_wrap.tasks import VOCABULARY, Draws
-from pe_wrap.tasks.shortlists import in_brief, likeliest_of
+from pe_wrap.laplace import VOCABULARY, Draws
+from pe_wrap.laplace.vocabulary import in_brief, likeliest_of
 
 from .oracle import assert_close, entropy
 from .problems import flagged, mlp

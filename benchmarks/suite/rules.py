@@ -9,7 +9,7 @@ from statistics import geometric_mean
 import torch
 from torch import Tensor
 
-from pe_wrap.novelty.weights import TAIL
+from pe_wrap.ood.signals import TAIL
 
 from .metrics import Figures
 from .registry import CASES

@@ -14,6 +14,8 @@ KEPT_BYTES = MAX_BYTES // 16
 """The most that a pass keeps of its rows."""
 CHUNK_ENTRIES = 2**19
 """The size of a temporary in work that goes a few rows at a time: small enough to stay in a CPU's cache."""
+BLOCK_ENTRIES = 8 * CHUNK_ENTRIES
+"""The same for large matrix products, which gain more from their size than from the cache."""
 
 
 class RowBuffer:

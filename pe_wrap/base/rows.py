@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 IGNORED = -100
@@ -106,3 +107,20 @@ def chunks(rows: int | Tensor, size: int) -> Iterator[Rows]:
 def _channels_last(tensor: Tensor, axis: int | None) -> Tensor:
     moved = tensor[..., None] if axis is None else tensor if axis == -1 else tensor.movedim(axis, -1)
     return moved if moved.ndim > 1 else moved[None]
+
+
+def first_copies(points: Tensor) -> Tensor:
+    """Map (rows, 2) random projections of some rows to the index of each one's first copy, which may be its own."""
+    if not len(points):
+        return torch.arange(0)
+    order, size = points[:, 0].argsort(stable=True), points.std(0, correction=0).minimum(points.abs().median(0).values)
+    apart = (points[order].diff(dim=0).abs() > 1e-5 * size).any(1)
+    runs = torch.empty_like(order).index_copy_(0, order, F.pad(apart.cumsum(0), (1, 0)))
+    firsts = torch.empty_like(runs).scatter_reduce_(0, runs, torch.arange(len(runs)), "amin", include_self=False)
+    return firsts[runs]
+
+
+def are_outliers(sizes: Tensor, factor: float) -> Tensor:
+    """Mark the rows of (rows, K) `sizes` in which one is over so many times its column's 98th percentile."""
+    usual = sizes.kthvalue(max(1, int(0.98 * len(sizes))), dim=0).values
+    return ((sizes > factor * usual) & (usual > 0)).any(1)

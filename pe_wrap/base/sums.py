@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .precision import without_autocast
+from .settings import without_autocast
 
 Sums = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
@@ -31,26 +31,28 @@ class Gathering:
     They wait in buffers of their own, since many small copies would fragment the heap under the models.
     """
 
-    def __init__(self, add: Callable[..., None], widths: dict[str, int], capacity: int, device: torch.device) -> None:
-        self._add, self.capacity, self._waiting = add, capacity, 0
-        self._buffers = {n: torch.empty(capacity, k, dtype=torch.float64, device=device) for n, k in widths.items()}
+    def __init__(self, add: Callable[..., None], capacity: int, device: torch.device) -> None:
+        self._add, self.capacity, self._device = add, capacity, device
+        self._buffers: dict[str, Tensor] = {}
+        self._waiting = 0
 
     def put(self, **pieces: list[Tensor]) -> None:
         """Take at most `capacity` rows: for each buffer, (rows, k) pieces that fill it side by side."""
         rows = len(next(iter(pieces.values()))[0])
         if self._waiting + rows > self.capacity:
             self.flush()
-        for name, buffer in self._buffers.items():
-            slots = buffer[self._waiting : self._waiting + rows].split(
-                [piece.shape[1] for piece in pieces[name]], dim=1
-            )
-            for slot, piece in zip(slots, pieces[name], strict=True):
-                slot.copy_(piece.to(buffer.device, non_blocking=buffer.is_cuda))
+        for name, own in pieces.items():
+            widths = [piece.shape[1] for piece in own]
+            if name not in self._buffers:
+                self._buffers[name] = torch.empty(self.capacity, sum(widths), dtype=torch.float64, device=self._device)
+            slots = self._buffers[name][self._waiting : self._waiting + rows].split(widths, dim=1)
+            for slot, piece in zip(slots, own, strict=True):
+                slot.copy_(piece.to(slot.device, non_blocking=slot.is_cuda))
         self._waiting += rows
 
     def flush(self) -> None:
         """Hand on the rows that are waiting, by keyword."""
-        waiting, self._waiting = {name: buffer[: self._waiting] for name, buffer in self._buffers.items()}, 0
-        if len(first := next(iter(waiting.values()))):
-            with without_autocast(first.device):
-                self._add(**waiting)
+        rows, self._waiting = self._waiting, 0
+        if rows:
+            with without_autocast(self._device):
+                self._add(**{name: buffer[:rows] for name, buffer in self._buffers.items()})

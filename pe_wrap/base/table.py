@@ -1,10 +1,13 @@
-"""What one pass of a model leaves behind."""
+"""The table of features: what one pass of the models leaves behind, and all that any later step reads.
+
+A row is an example, or one position of it: a token, a pixel or a time step.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -95,6 +98,15 @@ class LayerInput(NamedTuple):
         return self.window.patches(self.places, index.to(self.places.device)) if self.window else self.places[index]
 
 
+class Shortlist(NamedTuple):
+    """What the columns of a row's logits stand for, if they are fewer than its classes; see `Likelihood.shorten`."""
+
+    classes: Tensor
+    """(rows, K): those of the first K columns."""
+    log_sizes: Tensor
+    """(rows, columns): the log of how many classes each column stands for."""
+
+
 class MemberFeatures(NamedTuple):
     """One member's view of a batch: a change ΔW of its head moves a row's outputs by scale ⊙ ΔW φ."""
 
@@ -112,10 +124,7 @@ class MemberFeatures(NamedTuple):
     """Whether an `attention_mask` says so, which holds whatever the labels are."""
     missing: Tensor | None = None
     """(examples,): whose inputs hold NaN."""
-    table: Tensor | None = None
-    """(rows, W): the inputs, if they are a table. Only a batch's first member has it."""
-    brief: tuple[Tensor, Tensor] | None = None
-    """If `mean` has the columns of a `Brief`: the likeliest classes, and the columns' sizes."""
+    shortlist: Shortlist | None = None
 
     def phi(self, rows: Rows, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return (rows, D): the head's input, with a last column for its bias."""
@@ -135,43 +144,38 @@ class MemberFeatures(NamedTuple):
         """Return each earlier layer's (rows, width) features."""
         return [take(values, rows if index is None else take(index, rows)) for values, index in self.activations]
 
-    def places(self, rows: Rows) -> Tensor:
-        """Return (rows, 2): each row's position in its example, and the number of positions there."""
-        count = math.prod(self.layout.positions[1:])
-        index = remainder(indices(rows, self.logits), count)
-        return torch.stack([index, index * 0 + count], dim=1)
-
-    def of_examples(self, examples: Tensor) -> MemberFeatures:
-        """Keep the examples with these numbers."""
-        positions = self.layout.positions
-        if examples.equal(torch.arange(positions[0])):
-            return self
-        rows = self.layout.by_example(torch.arange(len(self.logits)))[examples].flatten()
-
-        def kept(tensor: Tensor | None, which: Tensor = rows) -> Tensor | None:
-            return None if tensor is None else take(tensor, which)
-
-        return self._replace(
-            logits=take(self.logits, rows),
-            layout=self.layout._replace(positions=(len(examples), *positions[1:])),
-            parts=tuple(part.of_rows(rows) for part in self.parts),
-            variance=kept(self.variance),
-            activations=tuple(
-                (values, rows if index is None else take(index, rows)) for values, index in self.activations
-            ),
-            real=kept(self.real),
-            missing=kept(self.missing, examples),
-            table=kept(self.table),
-        )
-
-    def as_first_of(self, members: Sequence[MemberFeatures]) -> MemberFeatures:
-        """Take over what only the first of a batch's members holds."""
-        return self._replace(missing=members[0].missing, table=members[0].table)
-
     def real_positions(self) -> Tensor:
         """Return 1 at each position of the output, or 0 where it is padding."""
         real = torch.ones_like(self.logits[:, 0]) if self.real is None else self.real
         return real.to(torch.int8).view(self.layout.positions)
+
+    def of_examples(self, examples: int, rows: Tensor) -> MemberFeatures:
+        """Keep the `rows` of so many whole examples. The result still refers to what the layers read."""
+        return self._replace(
+            logits=take(self.logits, rows),
+            layout=self.layout._replace(positions=(examples, *self.layout.positions[1:])),
+            parts=tuple(part.of_rows(rows) for part in self.parts),
+            variance=_taken(self.variance, rows),
+            activations=tuple(
+                (values, rows if index is None else take(index, rows)) for values, index in self.activations
+            ),
+            real=_taken(self.real, rows),
+            shortlist=self.shortlist and Shortlist(*(take(own, rows) for own in self.shortlist)),
+        )
+
+    def of_rows(self, rows: Tensor) -> MemberFeatures:
+        """Copy some rows, each as an example of its own."""
+        return MemberFeatures(
+            logits=take(self.logits, rows),
+            layout=Layout((len(rows),), axis=-1),
+            parts=tuple(
+                LayerInput(part.values(rows, self.logits), part.has_bias, _taken(part.gain, rows))
+                for part in self.parts
+            ),
+            variance=_taken(self.variance, rows),
+            activations=tuple((values, None) for values in self.earlier(rows)),
+            shortlist=self.shortlist and Shortlist(*(take(own, rows) for own in self.shortlist)),
+        )
 
     def detached_from_inputs(self) -> MemberFeatures:
         """Copy what the head read, which may be a loader's buffer, or a view of a far larger tensor."""
@@ -179,5 +183,124 @@ class MemberFeatures(NamedTuple):
         return self._replace(parts=parts, variance=None if self.variance is None else self.variance.clone())
 
 
-Members = Sequence[MemberFeatures]
-"""What each member's head saw of one batch."""
+class FeatureTable(NamedTuple):
+    """Some examples as the members saw them, with their targets. `extract` yields one for each batch."""
+
+    members: Sequence[MemberFeatures]
+    missing: Tensor | None = None
+    """(examples,): whose inputs hold NaN."""
+    columns: Tensor | None = None
+    """(rows, W): the inputs, if they are a table with one result a row."""
+    targets: Tensor | None = None
+    """(rows, C), on the CPU."""
+    mask: Tensor | None = None
+    """(examples, positions), on the CPU: which rows count. None means all."""
+    origins: Tensor | None = None
+    """(rows, 2): the `places` that the rows had, if they were taken out of their examples."""
+    where: str = "the data"
+    """What a message calls it."""
+
+    @property
+    def layout(self) -> Layout:
+        """How its rows are arranged in the models' output."""
+        return self.members[0].layout
+
+    @property
+    def size(self) -> int:
+        """The number of rows, whether they count or not."""
+        return self.members[0].logits.shape[0]
+
+    @property
+    def has_positions(self) -> bool:
+        """Whether a row is a part of an example, and not a whole one."""
+        return len(self.layout.positions) > 1
+
+    @property
+    def counted(self) -> Tensor:
+        """(examples, positions): which rows count."""
+        return self.layout.by_example(torch.ones(self.size, dtype=torch.bool)) if self.mask is None else self.mask
+
+    @property
+    def rows(self) -> Tensor:
+        """The indices of the rows that count."""
+        return self.counted.flatten().nonzero()[:, 0]
+
+    @property
+    def owners(self) -> Tensor:
+        """The example of each of the `rows`."""
+        return self.counted.nonzero()[:, 0]
+
+    @property
+    def examples(self) -> Tensor:
+        """The indices of the examples that have a row that counts."""
+        return self.counted.any(1).nonzero()[:, 0]
+
+    def places(self, rows: Rows) -> Tensor:
+        """Return (rows, 2): each row's position in its example, and the number of positions there."""
+        if self.origins is not None:
+            return take(self.origins, rows)
+        count = math.prod(self.layout.positions[1:])
+        index = remainder(indices(rows, self.members[0].logits), count)
+        return torch.stack([index, index * 0 + count], dim=1)
+
+    def totals(self, values: Tensor) -> Tensor:
+        """Sum values, one for each of the `rows`, within each example."""
+        return values.new_zeros(len(self.counted), *values.shape[1:]).index_add_(0, self.owners, values)
+
+    def of_members(self, members: Sequence[int]) -> FeatureTable:
+        """Keep what some members saw."""
+        return self._replace(members=[self.members[index] for index in members])
+
+    def of_examples(self, examples: Tensor) -> FeatureTable:
+        """Keep the examples with these numbers, with all their rows."""
+        if examples.equal(torch.arange(self.layout.positions[0])):
+            return self
+        rows = self.layout.by_example(torch.arange(self.size))[examples].flatten()
+        return self._replace(
+            members=[member.of_examples(len(examples), rows) for member in self.members],
+            missing=_taken(self.missing, examples),
+            columns=_taken(self.columns, rows),
+            targets=_taken(self.targets, rows),
+            mask=_taken(self.mask, examples),
+            origins=_taken(self.origins, rows),
+        )
+
+    def of_rows(self, rows: Tensor) -> FeatureTable:
+        """Copy some rows, each as an example of its own. Such tables can be `joined`."""
+        examples = rows // math.prod(self.layout.positions[1:])
+        return FeatureTable(
+            members=tuple(member.of_rows(rows) for member in self.members),
+            missing=torch.zeros(len(rows), dtype=torch.bool) if self.missing is None else take(self.missing, examples),
+            columns=_taken(self.columns, rows),
+            targets=_taken(self.targets, rows),
+            origins=self.places(rows),
+        )
+
+    def counting(self, examples: Tensor) -> FeatureTable:
+        """Count only the rows of the examples that a mask marks."""
+        return self._replace(mask=self.counted & examples[:, None])
+
+    def detached_from_inputs(self) -> FeatureTable:
+        """Return it in a form that can be kept while the next batch is read."""
+        return self._replace(members=[member.detached_from_inputs() for member in self.members])
+
+    @staticmethod
+    def joined(tables: Sequence[FeatureTable]) -> FeatureTable:
+        """Put results of `of_rows` one below the other."""
+        return _joined(*tables)
+
+
+def _taken(tensor: Tensor | None, rows: Tensor) -> Tensor | None:
+    return None if tensor is None else take(tensor, rows)
+
+
+def _joined(first: Any, *others: Any) -> Any:
+    """Join records field by field. Inputs whose width varies are series and no table, so they become None."""
+    if isinstance(first, Tensor):
+        alike = all(other is not None and other.shape[1:] == first.shape[1:] for other in others)
+        return torch.cat([first, *(other.to(first.device) for other in others)]) if alike else None
+    if isinstance(first, Layout):
+        return first._replace(positions=(sum(layout.positions[0] for layout in (first, *others)),))
+    if isinstance(first, tuple):
+        return getattr(first, "_make", tuple)(map(_joined, first, *others))
+    return first

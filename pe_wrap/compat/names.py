@@ -31,8 +31,14 @@ NAMES: dict[str, dict[str, type | str]] = {
     "fitting": {},
     "fitting.collective": {"Collective": SimpleNamespace},
     "fitting.overlap": {"RowSketch": SimpleNamespace},
+    "posterior": {},
+    "posterior.diag": {"Diag": SimpleNamespace},
+    "posterior.full": {"Full": SimpleNamespace},
+    "posterior.kron": {"Kron": SimpleNamespace},
+    "predictive": {},
     "predictive.clusters": {"Clusters": SimpleNamespace},
     "predictive.novelty": {"Novelty": SimpleNamespace},
+    "predictive.prediction": {"Prediction": "pe_wrap"},
     "state": dict.fromkeys(("Calibration", "Fit", "FittedMember", "MemberOptions", "Options"), SimpleNamespace),
 }
 """By module: a stand-in that only holds the attributes for a migration to read, or the module that has the name now."""

@@ -36,6 +36,10 @@ class Trace(NamedTuple):
     varied: bool
     """Whether the rows take so many values that none would repeat by chance."""
 
+    def trace(self) -> Trace:
+        """Return itself, as `RowSketch` would."""
+        return self
+
     def share_among(self, hashes: Tensor, counts: Tensor) -> float:
         """Estimate how many of these hashes were among its rows', or return 0 if chance could explain it."""
         bits = torch.from_numpy(np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8)))

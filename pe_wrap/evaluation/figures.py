@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..base import checks
-from ..predictive.rivals import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED
 from . import metrics, quality
+from .baselines import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED
 from .records import MEMBERS, OURS, SCORES, Records
 from .report import Report
 from .tables import TITLES, main_methods, shown_methods

@@ -5,11 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..tasks import Draws, Task
-from ..tasks.base import Fields
-from ..tasks.draws import mix
-from ..tasks.errors import share_below
-from ..tasks.gaussian import total_variance
+from ..base.fields import Fields
+from ..laplace import Draws, Likelihood
+from ..laplace.gaussian import cdf, total_variance
+from ..laplace.likelihood import mix
 
 INTERVAL = 0.9
 """The level whose coverage a report shows."""
@@ -21,16 +20,16 @@ Mean = Callable[..., Tensor]
 """Maps a record's values to their (draws,) means or, given a bin for each, to (draws, bins) shares of those."""
 
 
-def judged(task: Task, draws: Draws, weights: Tensor, fields: Fields, targets: Tensor) -> Record:
+def judged(likelihood: Likelihood, draws: Draws, weights: Tensor, fields: Fields, targets: Tensor) -> Record:
     """Compare some rows' predictions with their targets. Each yes or no counts as a prediction of its own."""
-    nll = task.nll(draws, weights, targets)
-    if not task.discrete:
-        below = mix(share_below((targets - draws.mean) / total_variance(draws).sqrt(), draws.tails), weights)
-        return {"nll": nll, "loss": (fields["mean"] - targets).square(), "confidence": -fields["total"], "below": below}
-    probs = fields["probs"][:, -targets.shape[1] :]
-    if task.coupled:
+    nll = likelihood.nll(draws, weights, targets)
+    if not likelihood.discrete:
+        below = mix(cdf((targets - draws.mean) / total_variance(draws).sqrt(), draws.df), weights)
+        return {"nll": nll, "loss": (fields.mean - targets).square(), "confidence": -fields.total, "below": below}
+    probs = fields.probs[:, -targets.shape[1] :]
+    if likelihood.coupled:
         nll, brier, confidence = nll.sum(1), (probs - targets).square().sum(1), probs.amax(1)
-        predicted, actual = fields["labels"], targets.argmax(1)
+        predicted, actual = fields.labels, targets.argmax(1)
     else:
         nll, brier, confidence = nll.unflatten(1, (2, -1)).sum(1), (probs - targets).square(), probs.maximum(1 - probs)
         predicted, actual = (probs > 0.5).long(), (targets > 0.5).long()

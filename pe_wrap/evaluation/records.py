@@ -2,24 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..base.fields import Fields
 from ..base.memory import RowBuffers
 from ..base.rows import ALL, take
 from ..base.stacking import stacked
-from ..base.table import MemberFeatures
-from ..novelty.ranks import finite
-from ..passes.batch import Seen
-from ..passes.runner import Runner
-from ..predictive.gaussians import Moments
-from ..predictive.readout import Readout
-from ..predictive.rivals import PLAIN, SCALED, outputs_of
-from ..state.records import State
-from ..tasks import Draws, Noise, Task
+from ..base.table import FeatureTable, MemberFeatures
+from ..calibration.predictive import Predictive
+from ..extract.models import Models
+from ..extract.tables import extract
+from ..laplace import Draws, Likelihood, Noise
+from ..laplace.mixture import Moments
+from ..ood.curves import finite
+from ..passes.state import State
+from .baselines import PLAIN, Baselines, outputs_of
 from .quality import Record, judged
 
 OURS, MEMBERS = "pe_wrap", "single members"
@@ -32,85 +32,83 @@ Ours also has each row's "novelty", and the example that each score and each los
 """
 
 
-def read_records(runner: Runner, state: State, data: Any, name: str, labelled: bool) -> Records:
+def read_records(models: Models, state: State, data: Any, name: str, labelled: bool) -> Records:
     """Run every model once over `data`."""
-    readout, calibrated, examples = runner.readout(state), state.calibration is not None, 0
+    predictive, calibrated = state.predictive(models.device), state.calibration is not None
+    baselines = state.section(Baselines) or Baselines({}, best=PLAIN, plain_noise=state.fitted.noise)
     parts: dict[str, RowBuffers] = defaultdict(RowBuffers)
-
-    def add(seen: Seen) -> None:
-        nonlocal examples
-
-        def record_of(own: Readout, gaps: Tensor | None, rows: Any, moments: Moments) -> Records:
-            targets, owners = (
-                None if seen.targets is None else seen.targets[rows],
-                examples + rows // seen.counted.shape[1],
-            )
-            values = None if targets is None else targets.to(moments.mean)
-            found = {
-                OURS: _ours(own, moments, values, None if gaps is None else take(gaps, rows))
-                | {"score_example": owners}
-            }
-            if targets is not None:
-                each = 1 if readout.task.coupled else (~targets.isnan()).sum(1)
-                found[OURS]["loss_example"] = owners.repeat_interleave(each)
-            return found | dict(_others(readout, seen.features, rows, values))
-
-        for own, features, rows in readout.answering(seen.of_members(state.active).features, seen.rows):
-            for records in own.each_chunk(partial(record_of, own, own.gaps(features)), features, rows, calibrated):
-                for method, record in records.items():
-                    parts[method].add(record)
-        examples += len(seen.counted)
-
-    runner.read(state, runner.batches(state, data, name), add, labelled=labelled, hooked=calibrated, everyone=True)
+    examples, batches = 0, models.batches(state.spec, data, name)
+    with extract(models, state.spec, batches, labelled=labelled, everyone=True, hooked=calibrated) as tables:
+        for table in tables:
+            for method, record in _records(predictive, baselines, table, state.active, examples):
+                parts[method].add(record)
+            examples += len(table.counted)
+            del table
     if not parts:
         raise ValueError(f"{name} has no rows to evaluate. If it is an iterator, it may have been used up.")
     return {method: {key: value.cpu() for key, value in buffers.result().items()} for method, buffers in parts.items()}
 
 
-def _ours(readout: Readout, moments: Moments, targets: Tensor | None, gaps: Tensor | None) -> Record:
-    fields = readout.summarise(moments, gaps)
-    flags = {"novelty": fields["novelty"].nan_to_num(1.0)} if "novelty" in fields else {}
-    if flags and readout.task.groups(moments.mean.shape[2]) > 1:
-        flags["labels"] = fields["labels"]
-    return _record(readout.task, readout.draws(moments), readout.weights, fields, targets) | flags
+def _records(
+    predictive: Predictive, baselines: Baselines, table: FeatureTable, active: Sequence[int], first_example: int
+) -> Iterator[tuple[str, Record]]:
+    """Yield each method's record for a few rows of a table at a time."""
+    for own, read, answered in predictive.answering(table.of_members(active)):
+        gaps = own.gaps(read)
+        for rows, moments in own.chunks(read, answered, signals=own.calibration.detector is not None):
+            assert isinstance(rows, Tensor)
+            targets = None if table.targets is None else table.targets[rows]
+            values = None if targets is None else targets.to(moments.mean)
+            ours = _ours(own, moments, values, None if gaps is None else take(gaps, rows))
+            ours["score_example"] = first_example + rows // table.counted.shape[1]
+            if targets is not None:
+                each = 1 if own.likelihood.coupled else (~targets.isnan()).sum(1)
+                ours["loss_example"] = ours["score_example"].repeat_interleave(each)
+            yield OURS, ours
+            yield from _others(predictive, baselines, table.members, rows, values)
+
+
+def _ours(predictive: Predictive, moments: Moments, targets: Tensor | None, gaps: Tensor | None) -> Record:
+    fields = predictive.summarise(moments, gaps)
+    flags = {} if fields.novelty is None else {"novelty": fields.novelty.nan_to_num(1.0)}
+    if flags and predictive.likelihood.clusters(moments.mean.shape[2]) > 1:
+        flags["labels"] = fields.labels
+    return _record(predictive.likelihood, predictive.draws(moments), predictive.weights, fields, targets) | flags
 
 
 def _others(
-    readout: Readout, features: Sequence[MemberFeatures], rows: Tensor, targets: Tensor | None
+    predictive: Predictive,
+    baselines: Baselines,
+    members: Sequence[MemberFeatures],
+    rows: Tensor,
+    targets: Tensor | None,
 ) -> Iterator[tuple[str, Record]]:
     """Score what the user had: all members, with equal weights and no posteriors."""
-    task, calibration, like = readout.task, readout.calibration, readout.gaussians.like
-    means, rivals = stacked([found.logits for found in features], rows, like), calibration.rivals
-    given = None if features[0].variance is None else stacked([found.variance for found in features], rows, like)
+    likelihood, like = predictive.likelihood, predictive.mixture.like
+    means = stacked([member.logits for member in members], rows, like)
+    given = None if members[0].variance is None else stacked([member.variance for member in members], rows, like)
 
-    def scored(mean: Tensor, noise: Noise | None, members: slice = ALL) -> Record:
-        own = torch.ones_like(mean) if given is None else given[members]
-        variance = None if noise is None else noise.to(like).level * own
-        plain, weights = Draws(mean, mean, variance).plain(), readout.weights.new_full((len(mean),), 1 / len(mean))
-        fields = task.summarise(plain, weights)
-        if len(mean) == 1:
-            del fields["epistemic"], fields["aleatoric"]
-        return _record(task, plain, weights, fields, targets)
+    def scored(mean: Tensor, noise: Noise | None, which: slice = ALL) -> Record:
+        own = torch.ones_like(mean) if given is None else given[which]
+        plain = Draws(mean, mean, None if noise is None else noise.to(like).level * own).plain()
+        weights = predictive.weights.new_full((len(mean),), 1 / len(mean))
+        record = _record(likelihood, plain, weights, likelihood.summarise(plain, weights), targets)
+        # One model alone has no split of its uncertainty.
+        return {name: own for name, own in record.items() if len(mean) > 1 or name not in ("epistemic", "aleatoric")}
 
-    # Files before format version 3 have only the one temperature.
-    temperatures = rivals.temperatures if rivals else {SCALED: calibration.plain_temperature}
-    for recipe, temperature in temperatures.items():
-        if temperature:
-            member, noise = (rivals.member, rivals.member_noise) if rivals else (0, None)
-            yield (
-                recipe,
-                scored(outputs_of(recipe, task, means, member) / temperature, noise, slice(member, member + 1)),
-            )
-    yield PLAIN, scored(means, calibration.plain_noise)
+    best = baselines.member
+    for recipe, temperature in baselines.temperatures.items():
+        outputs = outputs_of(recipe, likelihood, means, best) / temperature
+        yield recipe, scored(outputs, baselines.member_noise, slice(best, best + 1))
+    yield PLAIN, scored(means, baselines.plain_noise)
     for index, mean in enumerate(means):
-        yield f"member {index}", scored(mean[None], calibration.plain_noise, slice(index, index + 1))
+        yield f"member {index}", scored(mean[None], baselines.plain_noise, slice(index, index + 1))
 
 
-def _record(
-    task: Task, draws: Draws, weights: Tensor, fields: dict[str, Tensor], targets: Tensor | None
-) -> dict[str, Tensor]:
-    record = {name: finite(fields[name].reshape(draws.mean.shape[1], -1).sum(1)) for name in SCORES if name in fields}
+def _record(likelihood: Likelihood, draws: Draws, weights: Tensor, fields: Fields, targets: Tensor | None) -> Record:
+    scores = fields.present()
+    record = {name: finite(scores[name].reshape(draws.mean.shape[1], -1).sum(1)) for name in SCORES if name in scores}
     if targets is None:
         return record
-    metrics = judged(task, draws, weights, fields, targets)
+    metrics = judged(likelihood, draws, weights, fields, targets)
     return record | {name: value if value.ndim == 1 else value[~targets.isnan()] for name, value in metrics.items()}

@@ -6,16 +6,19 @@ import copy
 import os
 import textwrap
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..base.files import replacing
-from ..ensemble import ProbabilisticEnsemble, parts_of
-from ..state.records import State
-from ..tasks import TASKS
+from ..compat import results
+from ..passes.state import State, parts_of
+from .baselines import Baselines
 from .records import Records, read_records
 from .results import results_of
 from .summary import sentences
 from .tables import as_html, as_text, element, tables
+
+if TYPE_CHECKING:
+    from ..ensemble import ProbabilisticEnsemble
 
 
 def evaluate(
@@ -33,38 +36,31 @@ def evaluate(
         ood: `{name: data}` of foreign rows to tell from `test_data`. They need no targets.
         shifted: `{name: data}` of labelled rows under a shift. Numbers as names make an axis for `plot.shift`.
     """
-    runner, state = parts_of(pe)
+    models, state = parts_of(pe)
     for name, sets in (("ood", ood), ("shifted", shifted)):
         if sets is not None and not isinstance(sets, Mapping):
             raise TypeError(
                 f'{name} must map names to data, as in {name}={{"noise": loader}}; got {type(sets).__name__}.'
             )
     return Report(
-        state.fitted.task.name,
-        read_records(runner, state, test_data, "test_data", labelled=True),
-        {key: read_records(runner, state, data, f"ood[{key!r}]", labelled=False) for key, data in (ood or {}).items()},
+        state,
+        read_records(models, state, test_data, "test_data", labelled=True),
+        {key: read_records(models, state, data, f"ood[{key!r}]", labelled=False) for key, data in (ood or {}).items()},
         {
-            key: read_records(runner, state, data, f"shifted[{key!r}]", labelled=True)
+            key: read_records(models, state, data, f"shifted[{key!r}]", labelled=True)
             for key, data in (shifted or {}).items()
         },
-        state,
     )
 
 
 class Report:
     """The result of `evaluate`. It prints as tables and sentences, renders in a notebook, and feeds `pe_wrap.plot`."""
 
-    def __init__(
-        self,
-        task: str,
-        test: Records,
-        ood: dict[Any, Records],
-        shifted: dict[Any, Records],
-        state: State | None = None,
-    ) -> None:
-        self._task, self._test, self._ood, self._shifted = task, test, ood, shifted
-        self._results = results_of(TASKS[task], test, ood, shifted, state.applied.rivals if state else None)
-        self._results["adapted"] = bool(state and state.fitted.adaptation)
+    def __init__(self, state: State, test: Records, ood: dict[Any, Records], shifted: dict[Any, Records]) -> None:
+        likelihood = state.fitted.likelihood
+        self._task, self._test, self._ood, self._shifted = likelihood.name, test, ood, shifted
+        self._results = results_of(likelihood, test, ood, shifted, state.section(Baselines))
+        self._results["adapted"] = state.has_changed_heads
         self._results["summary"] = list(sentences(self._results))
 
     def to_dict(self) -> dict[str, Any]:
@@ -83,15 +79,16 @@ class Report:
             temporary.write_text(page(self), encoding="utf-8")
 
     def __repr__(self) -> str:
-        summary = (textwrap.fill(text, 110, initial_indent="- ", subsequent_indent="  ") for text in self._summary)
+        summary = (
+            textwrap.fill(text, 110, initial_indent="- ", subsequent_indent="  ") for text in self._results["summary"]
+        )
         return "\n\n".join([*map(as_text, tables(self._results)), "\n".join(summary)]).strip()
 
     def _repr_html_(self) -> str:
         return "\n".join([self._summary_html(), *map(as_html, tables(self._results))])
 
-    @property
-    def _summary(self) -> list[str]:
-        return self._results.get("summary", [])
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(results.report(stored))
 
     def _summary_html(self) -> str:
-        return f"<ul>{''.join(element('li', text) for text in self._summary)}</ul>"
+        return "<ul>" + "".join(element("li", text) for text in self._results["summary"]) + "</ul>"

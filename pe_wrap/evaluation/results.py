@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from ..predictive.rivals import PLAIN, SCALED
-from ..predictive.scaling import Rivals
-from ..tasks import Task
+from ..laplace import Likelihood
 from . import metrics, quality
+from .baselines import PLAIN, Baselines
 from .bootstrap import Bootstrap, aurocs, interval
 from .records import MEMBERS, OURS, SCORES, Records
 
@@ -18,7 +17,7 @@ _SHARES = ("accuracy", "ece", "coverage")
 
 
 def results_of(
-    task: Task, test: Records, ood: dict[Any, Records], shifted: dict[Any, Records], chosen: Rivals | None
+    task: Likelihood, test: Records, ood: dict[Any, Records], shifted: dict[Any, Records], chosen: Baselines | None
 ) -> Results:
     """Return what `Report.to_dict` describes, except for the summary."""
     right = [record["loss"] == 0 for method, record in test.items() if _is_member(method)]
@@ -36,7 +35,7 @@ def results_of(
         },
         "classes": {m: _classes(record) for m, record in test.items() if task.discrete and not _is_member(m)},
     }
-    results["baseline"] = other = chosen.best if chosen else baseline(results)
+    results["baseline"] = other = chosen.best if chosen else PLAIN
     results["refining_helps"] = bool(chosen and chosen.refining_helps)
     results["intervals"] = {
         "test": _quality_intervals(test, results["test"], other),
@@ -46,12 +45,7 @@ def results_of(
     return results
 
 
-def baseline(results: Results) -> str:
-    """Return the best method that a user would have without pe_wrap. An earlier release's report does not name it."""
-    return results.get("baseline") or (SCALED if SCALED in results["test"] else PLAIN)
-
-
-def rivals(figures: Results) -> tuple[str, tuple[str, str]]:
+def best_detectors(figures: Results) -> tuple[str, tuple[str, str]]:
     """Return our score for foreign rows, and the best method and score without pe_wrap."""
     others = [(method, score) for method in figures if _is_recipe(method) for score in figures.get(method, ())]
     return next(iter(figures[OURS])), max(others, key=lambda other: figures[other[0]][other[1]]["auroc"])
@@ -128,7 +122,7 @@ def _quality_intervals(records: Records, figures: Results, other: str) -> Result
 
 def _auroc_intervals(ordinary: Records, foreign: Records, figures: Results) -> Results:
     means = [Bootstrap(records[OURS]["score_example"], seed) for seed, records in enumerate((ordinary, foreign))]
-    score, rival = rivals(figures)
+    score, rival = best_detectors(figures)
     pairs = [(aurocs(ordinary[m][s], foreign[m][s], *means), figures[m][s]["auroc"]) for m, s in ((OURS, score), rival)]
     (ours, own), (theirs, other) = pairs
     return {

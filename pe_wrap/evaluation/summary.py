@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from ..predictive.rivals import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED
+from .baselines import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED
 from .bootstrap import FEWEST
 from .quality import INTERVAL
 from .records import OURS
-from .results import Results, baseline, rivals
+from .results import Results, best_detectors
 
 _CALLED = {
     SCALED: "temperature scaling",
@@ -21,7 +21,7 @@ _CALLED = {
 def sentences(results: Results) -> Iterator[str]:
     """Compare pe_wrap with what the user had, and call a difference clear only if its 95% interval excludes 0."""
     test, intervals, flags = results["test"], results["intervals"], results["flags"]
-    ours, other, differences = test[OURS], baseline(results), intervals["test"]["difference"]
+    ours, other, differences = test[OURS], results["baseline"], intervals["test"]["difference"]
     chosen = " That was the best of the simple recipes on the held-out rows." if BEST_MEMBER in test else ""
     yield _nll("On the test rows", test, intervals["test"], other) + chosen
     if results["adapted"]:
@@ -51,7 +51,7 @@ def sentences(results: Results) -> Iterator[str]:
     else:
         yield "The ensemble is not calibrated and has no novelty flag. Pass val_data before you ship it."
     for name, figures in results["ood"].items():
-        (score, (method, rival)), own = rivals(figures), intervals["ood"][name]
+        (score, (method, rival)), own = best_detectors(figures), intervals["ood"][name]
         verdict = ("is clearly worse", "does not clearly help", "clearly helps")[1 + _sign(own["difference"])]
         caught = f" The flag catches {flags['ood'][name]['0.95']:.0%} of them." if flags["test"] else ""
         yield (

@@ -3,10 +3,10 @@
 import html
 from collections.abc import Iterator, Mapping
 
-from ..predictive.rivals import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED
+from .baselines import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED
 from .quality import INTERVAL
 from .records import MEMBERS, OURS
-from .results import LEVELS, Results, baseline, rivals
+from .results import LEVELS, Results, best_detectors
 from .summary import rare_classes
 
 Table = list[list[str]]
@@ -43,16 +43,16 @@ def shown_methods(results: Results) -> list[str]:
 
 def main_methods(results: Results) -> list[str]:
     """List pe_wrap, the recipe that it is judged against, and the plain ensemble."""
-    return list(dict.fromkeys([OURS, baseline(results), PLAIN]))
+    return list(dict.fromkeys([OURS, results["baseline"], PLAIN]))
 
 
 def tables(results: Results) -> Iterator[Table]:
-    """Yield them in order. A report of format version 1 has only some of the keys."""
+    """Yield those that it has the figures for, in order."""
     shown, main = shown_methods(results), main_methods(results)
     yield _figures("test", {method: results["test"][method] for method in shown})
     if intervals := results.get("intervals"):
         rows = {method: intervals["test"][method] for method in main}
-        rows[f"pe_wrap less {baseline(results)}"] = intervals["test"]["difference"]
+        rows[f"pe_wrap less {results['baseline']}"] = intervals["test"]["difference"]
         cells = ([name, *(" to ".join(map(_cell, ends)) for ends in own.values())] for name, own in rows.items())
         yield [["95% intervals", *(TITLES[metric] for metric in rows[OURS])], *cells]
     if rare := rare_classes(results)[:5]:
@@ -62,7 +62,7 @@ def tables(results: Results) -> Iterator[Table]:
     for name, found in results["shifted"].items():
         yield _figures(f"shifted: {name}", {method: found[method] for method in shown})
     for name, found in results["ood"].items():
-        methods = dict.fromkeys([OURS, rivals(found)[1][0], PLAIN, *([MEMBERS] if MEMBERS in shown else [])])
+        methods = dict.fromkeys([OURS, best_detectors(found)[1][0], PLAIN, *([MEMBERS] if MEMBERS in shown else [])])
         yield _figures(f"ood: {name}", {f"{m}, {score}": row for m in methods for score, row in found[m].items()})
     if flagged := results.get("flagged"):
         flags = results["flags"]

@@ -15,17 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import brief
+from ..base.fields import PUBLIC
 from ..base.files import replacing, writing
 from ..base.internals import recurrences_as_loops
 from ..base.nested import common_length, map_leaves, take_rows, tensors
+from ..base.settings import computing
 from ..data.arguments import Kind
 from ..data.calls import Call
 from ..data.conversion import Conversion, convert
 from ..extract.extractor import Extractor
-from ..passes.predict import predict
-from ..passes.runner import Runner, computing
-from ..predictive.prediction import Prediction
-from ..state.records import State
+from ..extract.models import Models
+from ..passes.predict import predict, table_of
+from ..passes.prediction import Prediction
+from ..passes.state import State
 from .sizes import Axis, Trial, free_axes, trials
 
 _ONNX_BYTES = 2**31 - 2**27
@@ -36,30 +38,30 @@ _TRIAL_ENTRIES = 2**24
 _Served = Callable[[Call], dict[str, Tensor]]
 
 
-def export(runner: Runner, state: State, path: str | os.PathLike[str], example: Any) -> None:
+def export(models: Models, state: State, path: str | os.PathLike[str], example: Any) -> None:
     """Write the graph, and keep it only if it reproduces `predict` at two batch sizes and on its free axes."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".onnx", ".pt2"):
         raise ValueError(f"The file's suffix chooses the format, and must be .onnx or .pt2; got {str(path)!r}.")
     if suffix == ".onnx":
-        _check_onnx(runner)
-    with computing(), runner.running(state), _quietly(), replacing(path) as temporary:
-        given = _example_call(runner, state, example)
+        _check_onnx(models)
+    with computing(), models.running(state.spec), _quietly(), replacing(path) as temporary:
+        given = _example_call(models, state, example)
         rows = common_length(given)
         if not rows:
             raise ValueError("example must be one batch of inputs, with at least one row and no targets.")
         # Tracing would take a batch of one for a fixed size. The other size shows that the graph is not fixed.
         traced, other = (take_rows(given, torch.arange(size) % rows) for size in (max(rows, 2), 3 if rows < 3 else 1))
-        graph, fixed = _Graph(runner, state, traced), set[Axis]()
+        graph, fixed = _Graph(models, state, traced), set[Axis]()
         while True:
             with recurrences_as_loops():
                 save, free = _converted(graph, traced, suffix, fixed)
             with writing(path):
                 save(temporary)
-            served, wrong = _checked(runner, state, temporary, (traced, other)), set[Axis]()
+            served, wrong = _checked(models, state, temporary, (traced, other)), set[Axis]()
             # A .pt2 file may run on a GPU, which does not survive an index beyond a table of positions.
             for trial in trials(free, longer=suffix == ".onnx"):
-                if wrong.isdisjoint(trial.sizes) and _is_wrong(runner, state, served, trial, traced):
+                if wrong.isdisjoint(trial.sizes) and _is_wrong(models, state, served, trial, traced):
                     if not any(axis for _, axis in trial.sizes):
                         raise ValueError(
                             f"A model takes another path for a batch of {max(trial.sizes.values()):,} rows than for "
@@ -72,30 +74,30 @@ def export(runner: Runner, state: State, path: str | os.PathLike[str], example: 
 
 
 class _Graph(nn.Module):
-    """The models and their readout as one module, which reads no value and so can be traced."""
+    """The models and their predictive as one module, which reads no value and so can be traced."""
 
-    def __init__(self, runner: Runner, state: State, example: Call) -> None:
+    def __init__(self, models: Models, state: State, example: Call) -> None:
         super().__init__()
-        with runner.running(state, hooked=False) as features_of:
-            routes = [tuple(part.route for part in found.parts) for found in features_of(_as_batch(example))]
+        features_of = models.extractor(state.active, hooked=False)
+        routes = [tuple(part.route for part in found.parts) for found in features_of(_as_batch(example))]
         heads = (state.members[index].fitted.head for index in state.active)
         self._heads = [replace(head, traced_routes=own) for head, own in zip(heads, routes, strict=True)]
         self.sources, self._hooked = features_of.sources, state.calibration is not None
         self.models = nn.ModuleList(dict.fromkeys(source.model for source in features_of.sources))
-        self.readout, self.training = runner.readout(state), False
+        self.predictive, self.training = state.predictive(models.device), False
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        # Tracing gives the models other tensors, so the plans are made here.
-        fields = self.readout(Extractor(self.sources, self._heads, self._hooked)(_as_batch(Call(args, kwargs))))
-        return {name: value for name, value in fields.items() if not name.startswith("_")}
+        # Tracing gives the models other tensors, so the extractor is made here.
+        table = table_of(Extractor(self.sources, self._heads, self._hooked), _as_batch(Call(args, kwargs)))
+        return {name: value for name, value in self.predictive(table).present().items() if name in PUBLIC}
 
 
-def _example_call(runner: Runner, state: State, example: Any) -> Call:
-    first, argument = runner.sources[0], runner.expected(state).argument(example, direct=True)
+def _example_call(models: Models, state: State, example: Any) -> Call:
+    first, argument = models.sources[0], models.adapter(state.spec).argument(example, direct=True)
     if argument.kind is Kind.CALL:
-        args = runner.prepared(state, argument.value).args
+        args = models.prepared(state.spec, argument.value).args
     elif argument.kind is Kind.EXAMPLES:
-        args = next(runner.batches(state, argument, "example")).call.args
+        args = next(models.batches(state.spec, argument, "example")).call.args
     else:
         raise ValueError("example must be one batch of inputs, with at least one row and no targets.")
     args = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
@@ -188,9 +190,9 @@ def _trace(graph: _Graph, call: Call, fixed: set[Axis] | None) -> torch.export.E
     return torch.export.export(graph, call.args, call.kwargs, dynamic_shapes=dynamic, strict=False)
 
 
-def _checked(runner: Runner, state: State, path: Path, calls: Sequence[Call]) -> _Served:
+def _checked(models: Models, state: State, path: Path, calls: Sequence[Call]) -> _Served:
     """Load the file, and refuse it unless it gives `predict`'s results on these calls."""
-    expected = [predict(runner, state, _as_batch(call)) for call in calls]
+    expected = [predict(models, state, _as_batch(call)) for call in calls]
     try:
         served = _loaded(path)
         results = [served(call) for call in calls]
@@ -199,7 +201,7 @@ def _checked(runner: Runner, state: State, path: Path, calls: Sequence[Call]) ->
             f"The exported graph does not run on the example, so no file was written: {brief(error)}"
         ) from error
     for found, wanted in zip(results, expected, strict=True):
-        if name := _difference(runner, state, found, wanted, allow_nan=state.first_head.padding is not None):
+        if name := _difference(models, state, found, wanted, allow_nan=state.first_head.padding is not None):
             raise ValueError(
                 f"The exported graph's {name} differs from predict's on the example, so no file was written. Check "
                 "that the example is finite, and that the models keep no state and do the same at every batch size."
@@ -207,7 +209,7 @@ def _checked(runner: Runner, state: State, path: Path, calls: Sequence[Call]) ->
     return served
 
 
-def _is_wrong(runner: Runner, state: State, served: _Served, trial: Trial, example: Call) -> bool:
+def _is_wrong(models: Models, state: State, served: _Served, trial: Trial, example: Call) -> bool:
     """Tell whether the graph accepts the trial's sizes, and there does something else than `predict`."""
     inputs = tensors(example)
     entries = (inputs[number].numel() // inputs[number].shape[axis] * n for (number, axis), n in trial.sizes.items())
@@ -215,20 +217,20 @@ def _is_wrong(runner: Runner, state: State, served: _Served, trial: Trial, examp
         return trial.branches
     call = trial.resized(example)
     try:
-        found, expected = served(call), predict(runner, state, _as_batch(call))
+        found, expected = served(call), predict(models, state, _as_batch(call))
     except torch.OutOfMemoryError:
         return trial.branches
     except Exception:  # The graph refuses these sizes, or the models do and so there is no result to contradict.
         return False
-    return trial.branches or _difference(runner, state, found, expected, allow_nan=True) is not None
+    return trial.branches or _difference(models, state, found, expected, allow_nan=True) is not None
 
 
 def _difference(
-    runner: Runner, state: State, found: dict[str, Tensor], expected: Prediction, allow_nan: bool
+    models: Models, state: State, found: dict[str, Tensor], expected: Prediction, allow_nan: bool
 ) -> str | None:
     """Return the name of an output that differs by more than rounding."""
     # A GPU may round the factors of a product to 10 bits (TF32), where the graph's runtime does not.
-    coarsest = max(2**-10, *(torch.finfo(source.first_weight.dtype).eps for source in runner.sources))
+    coarsest = max(2**-10, *(torch.finfo(source.first_weight.dtype).eps for source in models.sources))
     for name, value in found.items():
         wanted, value = getattr(expected, name).cpu(), value.cpu()
         if allow_nan and value.shape == wanted.shape and torch.equal(value.isnan(), wanted.isnan()):
@@ -238,7 +240,7 @@ def _difference(
         if value.shape != wanted.shape:
             return name
         largest = float(wanted.abs().max()) if wanted.numel() else 0.0
-        scale = 3.0 if name.endswith("novelty") else max(largest, state.fitted.task.discrete)
+        scale = 3.0 if name.endswith("novelty") else max(largest, state.fitted.likelihood.discrete)
         if not ((value - wanted).abs() <= 16 * coarsest * scale).all():
             return name
     return None
@@ -262,10 +264,10 @@ def _loaded(path: Path) -> _Served:
     return run
 
 
-def _check_onnx(runner: Runner) -> None:
+def _check_onnx(models: Models) -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(name) is None]:
         raise ImportError(f'Exporting to ONNX needs {", ".join(missing)}. Install the extra: pip install ".[onnx]"')
-    _check_size(t for source in runner.sources for t in (*source.model.parameters(), *source.model.buffers()))
+    _check_size(t for source in models.sources for t in (*source.model.parameters(), *source.model.buffers()))
 
 
 def _check_size(constants: Iterable[Any]) -> None:

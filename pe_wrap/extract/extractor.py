@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..base.nested import children, plain
-from ..base.precision import CPU, at_least_float32, without_autocast
 from ..base.rows import Layout, as_rows, sampled
+from ..base.settings import CPU, at_least_float32, without_autocast
 from ..base.table import LayerInput, MemberFeatures, Tapped
 from ..data.calls import Call
 from ..data.language import DECODER_MASK

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from ..base.checks import brief, warn
 from ..base.nested import Path, common_length, is_array, leaves, map_leaves, take_rows, tensors
-from ..base.precision import CPU, without_autocast
-from ..base.randomness import borrowed_randomness
 from ..base.rows import sampled
+from ..base.settings import CPU, borrowed_randomness, without_autocast
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.conversion import Conversion, InputOptions, convert, needs_cast
 from ..data.text import LENGTH_REMEDY, is_text

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..base.checks import brief, warn
 from ..base.nested import common_length, map_leaves, take_rows, tensors
-from ..base.randomness import borrowed_randomness
+from ..base.settings import borrowed_randomness
 from ..data.calls import Call
 from ..data.language import DECODER_MASK
 from .extractor import read

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ..base.internals import is_vmapped
 from ..base.nested import plain, tensors
-from ..base.precision import at_least_float32
 from ..base.rows import as_rows
+from ..base.settings import at_least_float32
 from ..base.stacking import folded
 from ..base.table import Tapped
 from .operations import KINDS, OWN, Function

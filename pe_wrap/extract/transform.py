@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.nested import plain
-from ..base.precision import at_least_float32, widest
 from ..base.rows import ALL, Layout, as_rows, sampled
+from ..base.settings import at_least_float32, widest
 from ..base.table import MIXED, SAME, SELECTED, LayerInput, MemberFeatures
 from .head import Head, Part
 from .outputs import Unexplained

@@ -1,1 +1,1 @@
-"""The stored forms of an ensemble: files, state dicts, pickles and exported graphs."""
+"""A state in a file, a state dict or a pickle. docs/file-format.md is the reference."""

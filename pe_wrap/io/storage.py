@@ -1,32 +1,76 @@
-"""Saved files and state dicts, and the check that they meet the models that they were fitted for."""
+"""Saved files, state dicts and pickles, and the check that they meet the models that they were fitted for."""
 
+import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..base import checks
 from ..base.files import checksum, load_tensors, save_tensors
 from ..base.internals import named_tensor
+from ..compat import states
 from ..extract.fingerprint import digests, kinds_of, matches
 from ..extract.model import WrappedModel, wrap_models
-from ..passes.runner import Runner
-from ..state.records import State
-from . import schema
+from ..extract.models import Models
+from ..passes.state import State
+from . import codec
+
+VERSION = 5
 
 
-def save(runner: Runner, state: State, path: str | os.PathLike[str]) -> None:
+def encode(state: State) -> tuple[codec.Tensors, str]:
+    """Return a state's tensors and its description. Of the rows that it has used, only traces are kept."""
+    if state.fit:
+        traces = {use: rows.trace() for use, rows in state.fit.rows_used.items()}
+        state = replace(state, fit=replace(state.fit, rows_used=traces))
+    tensors: codec.Tensors = {}
+    described = codec.encode(state, tensors)
+    return tensors, json.dumps({"format_version": VERSION, "state": described})
+
+
+def decode(tensors: Mapping[str, Tensor], text: str, origin: str) -> State:
+    """Rebuild a state of any version, which messages say came from `origin`."""
+    description = _read_description(text, origin)
+    try:
+        with torch.inference_mode(False):
+            tensors, description = states.migrated(dict(tensors), description)
+            members = description["state"]["members"]
+            sizes = {"N": len(members)} | ({"C": own["head"]["outputs"]} if (own := members[0]["learnt"]) else {})
+            state = codec.decode(State, description["state"], tensors, sizes)
+        if not math.isclose(state.weights.sum(), 1):
+            raise ValueError("the members' weights do not sum to 1")
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"{origin} is damaged: {type(error).__name__}: {error}. Save it again.") from error
+    return state
+
+
+def _read_description(text: str, origin: str) -> dict[str, Any]:
+    """Parse a description, and refuse one from a newer release."""
+    try:
+        description = json.loads(text)
+        version = int(description["format_version"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"{origin} is damaged: its description cannot be read.") from error
+    checks.format_version(origin, version, VERSION)
+    return description
+
+
+def save(models: Models, state: State, path: str | os.PathLike[str]) -> None:
     """Write a safetensors file."""
-    runner.check_digests(state)
-    tensors, text = schema.encode(state)
+    models.check_digests(state.spec)
+    tensors, text = encode(state)
     # safetensors refuses tensors that share memory, as members may share their points or their anchor.
     owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}.values()
     tensors = {name: tensor if name in owners else tensor.clone() for name, tensor in tensors.items()}
     save_tensors(path, tensors, {"pe_wrap": text, "sha256": checksum(tensors, text)})
 
 
-def load(runner: Runner, path: str | os.PathLike[str]) -> tuple[Runner, State]:
+def load(models: Models, path: str | os.PathLike[str]) -> State:
     """Read a file that `save` wrote."""
     from safetensors import SafetensorError
 
@@ -39,34 +83,60 @@ def load(runner: Runner, path: str | os.PathLike[str]) -> tuple[Runner, State]:
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or not a pe_wrap file ({error}).") from error
     if not file.intact:
-        schema.read_description(file.text, str(path))  # A newer format may have another checksum, and is not damaged.
+        _read_description(file.text, str(path))  # A newer format may have another checksum, and is not damaged.
         raise ValueError(f"{path} is damaged: its checksum does not match its contents. Save it again.")
-    return _matched(runner, file.tensors, file.text, str(path))
+    return _matched(models, file.tensors, file.text, str(path))
 
 
 def to_state_dict(state: State) -> dict[str, Tensor]:
     """Return copies of a file's tensors, with the description as one more."""
-    tensors, text = schema.encode(state)
+    tensors, text = encode(state)
     tensors["description"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
-def from_state_dict(runner: Runner, tensors: dict[str, Tensor]) -> tuple[Runner, State]:
+def from_state_dict(models: Models, tensors: dict[str, Tensor]) -> State:
     """Undo `to_state_dict`."""
     text = tensors.pop("description").cpu().numpy().tobytes().decode(errors="replace")
-    return _matched(runner, tensors, text, "The state dict")
+    return _matched(models, tensors, text, "The state dict")
 
 
-def _matched(runner: Runner, tensors: Mapping[str, Tensor], text: str, origin: str) -> tuple[Runner, State]:
-    state = schema.decode(tensors, text, origin)
-    if state.options.backbone != (runner.backbone is not None):
+def pack(models: Models, state: State) -> dict[str, Any]:
+    """Return what to pickle, in plain containers. A process group means nothing in another process, and is left out."""
+    tensors, text = encode(state)
+    return {
+        "models": [source.given for source in models.sources],
+        "unpack": models.unpack,
+        "backbone": models.backbone,
+        "collate_fn": models.collate,
+        "progress": models.progress,
+        "tensors": tensors,
+        "description": text,
+    }
+
+
+def restored(attributes: dict[str, Any]) -> tuple[Models, State]:
+    """Take the result of `pack` out of an unpickled object's attributes, and undo it.
+
+    The models are checked on first use, since one that holds the ensemble is not yet whole.
+    """
+    packed = states.take_packed(attributes)
+    state = decode(packed["tensors"], packed["description"], "The pickle")
+    sources = wrap_models(packed["models"], state.options.variance, packed["backbone"])
+    return Models(sources, packed["unpack"], packed["collate_fn"], packed["progress"]), state
+
+
+def _matched(models: Models, tensors: Mapping[str, Tensor], text: str, origin: str) -> State:
+    """Return the state, and make `models` read their outputs as it says."""
+    state = decode(tensors, text, origin)
+    if state.options.backbone != (models.backbone is not None):
         remedy = "with a backbone. Pass it as backbone=" if state.options.backbone else "without a backbone"
         raise ValueError(f"{origin} was fitted {remedy}.")
-    sources = wrap_models((source.given for source in runner.sources), state.options.variance, runner.backbone)
+    sources = wrap_models((source.given for source in models.sources), state.options.variance, models.backbone)
     _check_models(list({m.source: m.fitted.fingerprint.digest for m in state.members}.values()), sources, origin)
-    runner, members = replace(runner, sources=sources), []
-    for source, member in zip(runner.of(state), state.members, strict=True):
-        fitted, head = member.fitted, member.fitted.head
+    members = []
+    for member in state.members:
+        source, fitted, head = sources[member.source], member.fitted, member.fitted.head
         try:
             for name in (*(p.layer.weight for p in head.parts if not p.layer.shape), *(t.weight for t in head.hooks)):
                 named_tensor(source.model, name)
@@ -77,7 +147,10 @@ def _matched(runner: Runner, tensors: Mapping[str, Tensor], text: str, origin: s
             raise ValueError(f"{origin} is damaged: its posterior does not have the shape of {head.name!r}.")
         fingerprint = fitted.fingerprint._replace(kinds=kinds_of(source.model))
         members.append(replace(member, learnt=replace(fitted, fingerprint=fingerprint)))
-    return runner, runner.trust(replace(state, members=tuple(members)))
+    state = replace(state, members=tuple(members))
+    models.sources = sources
+    models.trust(state.spec)
+    return state
 
 
 def _check_models(saved: list[str], sources: Sequence[WrappedModel], origin: str) -> None:

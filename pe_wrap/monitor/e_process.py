@@ -1,6 +1,6 @@
-"""Bets that rows have a mark more often, or less often, than ordinary rows could. M marks, H hopes.
+"""Bets that rows have an indicator more often, or less often, than ordinary rows could. M indicators, H alternatives.
 
-Arrays have two sides: rows with the mark, then rows without it. docs/method.md has the argument for the guarantee.
+Arrays have two sides: rows with the indicator, then rows without it. docs/method.md has the argument for the guarantee.
 """
 
 import math
@@ -12,7 +12,7 @@ BLOCK = 8
 """Bets are placed and settled for so many rows at a time."""
 _CHECKPOINTS = (256, 1024, 4096)
 """After so many rows the stream's own counts may lower the bounds. Later ones would make any trifle an alarm."""
-_HOPES = np.array([0.02, 0.1, 0.35, 0.9])[:, None]
+_ALTERNATIVES = np.array([0.02, 0.1, 0.35, 0.9])[:, None]
 """Each bet is that this share of rows has gone over to its side."""
 _SETTLING = 12
 _AT_ONCE = 0.4
@@ -22,7 +22,7 @@ _AT_ONCE = 0.4
 class Finding(NamedTuple):
     """One bet, from the row on which it has gained most."""
 
-    mark: int
+    indicator: int
     side: int
     since: int
     rows: int
@@ -39,7 +39,7 @@ def upper_bound(hits: np.ndarray, rows: np.ndarray | int, risk: np.ndarray) -> n
     return np.where((hits < rows) & (risk > 0), betainccinv(hits + 1, np.maximum(rows - hits, 1), risk), 1.0)
 
 
-class Bets:
+class EProcess:
     """While the bounds hold, a bet wins with a chance of at most `risk` times the sum of the `weights` (Ville, 1939).
 
     The bounds that it draws from the stream fail with at most half that chance. Both arguments are (2, M).
@@ -48,8 +48,8 @@ class Bets:
     STATE = ("bounds", "best", "since", "played", "hits", "counts", "waiting", "rows")
 
     def __init__(self, bounds: np.ndarray, weights: np.ndarray, risk: float) -> None:
-        self._risks, shape = weights * risk / 2 / len(_CHECKPOINTS), (2, len(_HOPES), bounds.shape[1])
-        self._log_weights = np.log(weights / len(_HOPES), out=np.full_like(weights, -np.inf), where=weights > 0)[
+        self._risks, shape = weights * risk / 2 / len(_CHECKPOINTS), (2, len(_ALTERNATIVES), bounds.shape[1])
+        self._log_weights = np.log(weights / len(_ALTERNATIVES), out=np.full_like(weights, -np.inf), where=weights > 0)[
             :, None
         ]
         self._bar = -math.log(risk) - self._log_weights
@@ -62,16 +62,16 @@ class Bets:
     def price(self) -> None:
         """Set what a block pays, from the bounds."""
         bounds = self.bounds.clip(max=1 - 1e-12)[:, None]
-        self._base = BLOCK * np.log1p(-_HOPES)
-        self._slope = np.log1p(_HOPES / (1 - _HOPES) / bounds)
+        self._base = BLOCK * np.log1p(-_ALTERNATIVES)
+        self._slope = np.log1p(_ALTERNATIVES / (1 - _ALTERNATIVES) / bounds)
 
-    def add(self, marks: np.ndarray, clock: int, learning: bool) -> bool:
-        """Take (rows, M) marks that do not reach beyond the block, and tell whether a bet has now won.
+    def add(self, indicators: np.ndarray, clock: int, learning: bool) -> bool:
+        """Take (rows, M) indicators that do not reach beyond the block, and tell whether a bet has now won.
 
         A bet that begins with this block is dated by `clock`. Only while `learning` is the stream taken as ordinary.
         """
-        self.waiting += marks.sum(0)
-        self.rows += len(marks)
+        self.waiting += indicators.sum(0)
+        self.rows += len(indicators)
         if int(self.rows) % BLOCK:
             return False
         hits = np.array([[self.waiting], [BLOCK - self.waiting]], np.float64)
@@ -96,12 +96,14 @@ class Bets:
         return int(self.since.flat[(self.best - self._bar).argmax()])
 
     def findings(self, least: float) -> list[Finding]:
-        """Return each mark's best bet on each side, if its evidence reaches `least`. The clearest is first."""
+        """Return each indicator's best bet on each side, if its evidence reaches `least`. The clearest is first."""
         evidence = self.best - _log_stake((self.rows - self.played) // BLOCK) + self._log_weights
         found = np.flatnonzero((evidence >= least) & (evidence == evidence.max(1, keepdims=True)))
-        sides, _, marks = at = np.unravel_index(found[np.argsort(-evidence.flat[found], kind="stable")], evidence.shape)
+        sides, _, indicators = at = np.unravel_index(
+            found[np.argsort(-evidence.flat[found], kind="stable")], evidence.shape
+        )
         counts = (own[at].astype(int).tolist() for own in (self.since, self.played, self.hits))
-        return list(map(Finding, marks.tolist(), sides.tolist(), *counts, evidence[at].tolist()))
+        return list(map(Finding, indicators.tolist(), sides.tolist(), *counts, evidence[at].tolist()))
 
 
 def _log_stake(block: np.ndarray | int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Marks: yes-or-no facts about a row, such as that a column lies above a cut, and how often ordinary rows have them."""
+"""Indicators: yes-or-no facts about a row, such as that a column lies above a cut, and their usual rates."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,22 +7,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..novelty.ranks import EPISTEMIC
-from ..predictive.reference import LEVELS, OF_THE_FIT, SERVED, Reference, Tally, surprises
-from ..state.records import State
-from .e_process import Bets, upper_bound
+from ..ood.signals import EPISTEMIC
+from ..passes.state import State
+from .e_process import EProcess, upper_bound
+from .reference import OF_THE_FIT, SERVED, ExceedanceCounts, Reference
 
 KINDS = {"novelty": OF_THE_FIT, "predictions": ("outputs", "classes"), "columns": ("columns",), "loss": ("loss",)}
 """The kinds of statistic behind each thing that is watched."""
-_SHARES = {"novelty": 2.0, "predictions": 1.0, "columns": 1.0, "loss": 1.0}
+_STAKES = {"novelty": 2.0, "predictions": 1.0, "columns": 1.0, "loss": 1.0}
 _ALLOWANCE = 0.25
 """Where held-out rows also shaped a statistic, it is assumed that they understate a rate by less than this."""
-_MAY_BE_NAN = ("columns", "outputs")
+_MAY_BE_NAN, _NAN_SHARE = ("columns", "outputs"), 0.1
+"""The kinds that also have the indicator of being NaN, and the share of their stake that goes to it."""
+_TOP, _TOP_STAKE, _RISE_STAKE = 0.05, 20, 2
+"""Foreign rows, the usual cause, show at the top of novelty's statistics. So a rise above a cut that so few rows pass,
+and any other rise, get so many times the stake of a fall."""
 _GROUPS, _SINGLE, _PERIOD = 512, 256, 1024
+"""The most halves of the classes, the most single classes, and the number of classes after which halves repeat."""
 
 
-class Mark(NamedTuple):
-    """What a mark says of a row."""
+class Indicator(NamedTuple):
+    """What an indicator says of a row."""
 
     kind: str
     statistic: int
@@ -30,6 +35,20 @@ class Mark(NamedTuple):
     """The statistic lies above it. If this is NaN, the statistic is NaN."""
     ordinary: float
     """The share of held-out rows that had it."""
+
+
+class _Budget(NamedTuple):
+    """What is known and allowed of some indicators. Each is (2, indicators): for a rise, and then for a fall."""
+
+    hits: np.ndarray
+    """How many held-out rows were on that side."""
+    rows: np.ndarray
+    stake: np.ndarray
+    """The share of the e-process's first capital."""
+    risk: np.ndarray
+    """The share of the chance that a bound from the held-out rows is wrong."""
+    allowance: np.ndarray
+    """What is added to that bound."""
 
 
 class ClassGroups:
@@ -46,7 +65,7 @@ class ClassGroups:
         self._halves = halves[(halves.sum(1) > 1) & (halves.sum(1) < classes - 1)].T.copy()
         present = counts.nonzero()[:, 0].numpy()
         above = torch.from_numpy(counts.numpy()[present] @ self.of(present))[:, None]
-        self.tally = Tally(torch.full_like(above, 0.5), above, 0 * above[:, 0], counts.sum())
+        self.counts = ExceedanceCounts(torch.full_like(above, 0.5), above, 0 * above[:, 0], counts.sum())
 
     def of(self, classes: np.ndarray) -> np.ndarray:
         """Return (rows, groups): which hold each row's class."""
@@ -60,32 +79,29 @@ class ClassGroups:
         return classes[held == inside].tolist()
 
 
-class Marks:
-    """Those of some kinds, in one list. A column or an output also has the mark of being NaN."""
+class Indicators:
+    """Those of some kinds, in one list. A column or an output also has the indicator of being NaN."""
 
-    def __init__(self, state: State, watch: Sequence[str], own: Sequence[str]) -> None:
-        """Make the marks of `own`, which are some of the things in `watch`."""
-        reference = self.reference = reference_of(state)
+    def __init__(self, state: State, reference: Reference, watch: Sequence[str], own: Sequence[str]) -> None:
+        """Make the indicators of `own`, which are some of the things in `watch`."""
+        self.reference = reference
         self.groups = None if reference.classes is None else ClassGroups(reference.classes)
-        tallies = {**reference.tallies, **({"classes": self.groups.tally} if self.groups else {})}
+        counts = {**reference.counts, **({"classes": self.groups.counts} if self.groups else {})}
         self._cuts: dict[str, np.ndarray] = {}
-        self.marks: list[Mark] = []
-        self._parts: list[tuple[np.ndarray, ...]] = []
+        self.indicators: list[Indicator] = []
+        self._budgets: list[_Budget] = []
         for name in own:
-            kinds = [kind for kind in KINDS[name] if kind in tallies]
-            share = _SHARES[name] / sum(_SHARES[other] for other in watch) / len(kinds)
+            kinds = [kind for kind in KINDS[name] if kind in counts]
+            share = _STAKES[name] / sum(_STAKES[other] for other in watch) / len(kinds)
             for kind in kinds:
                 falls = name != "loss" and (name != "novelty" or "predictions" in watch)
-                self._add(
-                    kind, tallies[kind], share, falls, _allowances(state, reference, kind, len(tallies[kind].cuts))
-                )
+                self._add(kind, counts[kind], share, falls, _allowances(state, reference, kind, len(counts[kind].cuts)))
 
     def of(self, values: Mapping[str, Tensor]) -> np.ndarray:
         """Map each kind's (rows, S) statistics to (rows, M)."""
         found = []
         for kind, cuts in self._cuts.items():
-            # Before format version 4, the tally of the peaks lacked the means that follow them.
-            own = values[kind][:, : len(cuts)].cpu().double().numpy()
+            own = values[kind][:, : len(cuts)].cpu().double().numpy()  # Only the first may have been counted.
             if kind == "classes" and self.groups:
                 found.append(self.groups.of(own[:, 0].astype(int)))
                 continue
@@ -93,58 +109,45 @@ class Marks:
             found += [np.isnan(own)] if kind in _MAY_BE_NAN else []
         return np.hstack(found)
 
-    def bets(self, false_alarm: float) -> Bets:
+    def e_process(self, false_alarm: float) -> EProcess:
         """Spend half of `false_alarm` on the bets, and a quarter each on the held-out and the stream's own bounds."""
-        hits, rows, weights, risks, allowances = (np.hstack(part) for part in zip(*self._parts, strict=True))
-        return Bets(upper_bound(hits, rows, risks * false_alarm / 4) + allowances, weights, false_alarm / 2)
+        budget = _Budget(*map(np.hstack, zip(*self._budgets, strict=True)))
+        bounds = upper_bound(budget.hits, budget.rows, budget.risk * false_alarm / 4) + budget.allowance
+        return EProcess(bounds, budget.stake, false_alarm / 2)
 
-    def _add(self, kind: str, tally: Tally, share: float, falls: bool, allowances: np.ndarray) -> None:
-        cuts, above, rows = tally.cuts.numpy(), tally.above.numpy(), float(tally.rows)
+    def _add(self, kind: str, counts: ExceedanceCounts, share: float, falls: bool, allowances: np.ndarray) -> None:
+        """Spread a `share` of the stake evenly over a kind's statistics, and over each one's distinct cuts."""
+        cuts, above, rows = counts.cuts.numpy(), counts.above.numpy(), float(counts.rows)
         self._cuts[kind] = cuts
         distinct = np.diff(cuts, prepend=-np.inf) > 0
-        weights = np.array([1.0, falls])[:, None, None] * distinct / distinct.sum(1, keepdims=True)
-        if kind in OF_THE_FIT:  # Foreign rows, the usual cause, show at the top.
-            weights[0] *= np.where(above < 0.05 * rows, 20, 2)
-        weights *= share / weights.sum() * (0.9 if kind in _MAY_BE_NAN else 1)
+        stake = np.array([1.0, falls])[:, None, None] * distinct / distinct.sum(1, keepdims=True)
+        if kind in OF_THE_FIT:
+            stake[0] *= np.where(above < _TOP * rows, _TOP_STAKE, _RISE_STAKE)
+        stake *= share / stake.sum() * (1 - _NAN_SHARE if kind in _MAY_BE_NAN else 1)
+
         hits = np.stack([above, rows - above])
         if cuts.shape[1] > 1:  # The rows chose these cuts, so the bound must hold at every count. The parts sum to 1.
-            risks = weights.sum(2, keepdims=True) * (1 / (rows + 1) + 1 / ((hits + 1) * (hits + 2))) / 2
+            risk = stake.sum(2, keepdims=True) * (1 / (rows + 1) + 1 / ((hits + 1) * (hits + 2))) / 2
         else:  # Of many classes, the rows chose which are watched singly.
-            risks = weights * (1 if self.reference.classes is None else min(1, _SINGLE / len(self.reference.classes)))
-        self._extend(kind, cuts, hits, rows, weights, risks, allowances[:, :, None])
+            risk = stake * (1 if self.reference.classes is None else min(1, _SINGLE / len(self.reference.classes)))
+        self._extend(kind, cuts, _Budget(hits, np.array(rows), stake, risk, allowances[:, :, None]))
+
         if kind in _MAY_BE_NAN:
-            hits = np.stack([tally.missing.numpy(), rows - tally.missing.numpy()])[:, :, None]
-            weights = np.full_like(hits, 0.1 * share / hits.size)
-            self._extend(kind, np.full_like(hits[0], np.nan), hits, rows, weights, weights, 0 * hits)
+            hits = np.stack([counts.missing.numpy(), rows - counts.missing.numpy()])[:, :, None]
+            stake = np.full_like(hits, _NAN_SHARE * share / hits.size)
+            budget = _Budget(hits, np.array(rows), stake, risk=stake, allowance=0 * hits)
+            self._extend(kind, np.full_like(hits[0], np.nan), budget)
 
-    def _extend(self, kind: str, cuts: np.ndarray, hits: np.ndarray, rows: float, *others: np.ndarray) -> None:
-        self.marks += [Mark(kind, at[0], float(cut), hits[0][at] / rows) for at, cut in np.ndenumerate(cuts)]
-        self._parts.append(tuple(part.reshape(2, -1) for part in np.broadcast_arrays(hits, rows, *others)))
-
-
-def reference_of(state: State) -> Reference:
-    """Return the calibration's, or what the curves of novelty in a file before format version 3 tell of one."""
-    novelty, fit = state.applied.novelty, state.fitted
-    if state.applied.reference is not None:
-        return state.applied.reference
-    assert novelty is not None
-    whole = novelty.examples is None
-    shaped = fit.cross_fitted or not whole or not state.weights.allclose(state.weights[:1])
-    ranks = novelty.rank if novelty.examples is None else novelty.examples.rank
-    signals = [-(-signal.surprise[1, :-1]).expm1() for signal in novelty.signals]
-    return Reference({"novelty": _at_knots([ranks[1, :-1]]), "signals": _at_knots(signals)}, OF_THE_FIT * shaped)
-
-
-def _at_knots(curves: Sequence[Tensor]) -> Tally:
-    """Each curve has the rank (1 + rows below) / (1 + rows) at some held-out rows. Ties count as lying above."""
-    ranks = torch.stack([own[(own - own.new_tensor(LEVELS)[:, None]).abs().argmin(1)] for own in curves])
-    rows = (1 / curves[0][0]).round() - 1
-    return Tally(surprises(ranks) + 0.01, rows - (ranks * (rows + 1)).round(), 0 * ranks[:, 0], rows)
+    def _extend(self, kind: str, cuts: np.ndarray, budget: _Budget) -> None:
+        """Add an indicator for each of the (S, Q) cuts. The budget's arrays broadcast to (2, S, Q)."""
+        rates = budget.hits[0] / budget.rows
+        self.indicators += [Indicator(kind, at[0], float(cut), rates[at]) for at, cut in np.ndenumerate(cuts)]
+        self._budgets.append(_Budget(*(own.reshape(2, -1) for own in np.broadcast_arrays(*budget))))
 
 
 def _allowances(state: State, reference: Reference, kind: str, count: int) -> np.ndarray:
     """Return (2, S): what to add to the held-out rows' bounds. 1 leaves only the stream's own."""
-    assert state.applied.novelty is not None
+    assert state.applied.detector is not None
     found = np.full((2, count), _ALLOWANCE if kind in reference.shaped else 0.0)
     # The positions of one example are not independent rows.
     dependent = state.first_head.position_axes > 1 and kind not in ("novelty", "peaks")
@@ -153,7 +156,7 @@ def _allowances(state: State, reference: Reference, kind: str, count: int) -> np
     elif dependent or kind == "novelty":  # The held-out rows chose how the signals are joined,
         found[:] = 1
     elif kind == "signals":  # and how wide the posterior is for this one.
-        found[:, [signal.name for signal in state.applied.novelty.signals].index(EPISTEMIC)] = 1
+        found[:, state.applied.detector.names.index(EPISTEMIC.name)] = 1
     elif kind == "loss":  # They chose the bias too.
         found[:, SERVED:] = 1
     return found

@@ -4,25 +4,31 @@ import base64
 import copy
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..base import checks
+from ..compat import results
 from ..data.schema import MAX_COLUMNS
-from ..ensemble import ProbabilisticEnsemble, parts_of
-from ..novelty.fairness import LEVEL
-from ..predictive.prediction import Prediction
-from ..state.records import State
+from ..ood.curves import LEVEL
+from ..passes.prediction import Prediction
+from ..passes.state import parts_of
 from . import statistics
 from .causes import Cause, Runs, Wording, clearest
-from .e_process import BLOCK, Bets
+from .e_process import BLOCK, EProcess
 from .history import FLAGGED, History
-from .indicators import Marks, reference_of
+from .indicators import Indicators
+from .reference import Reference
+
+if TYPE_CHECKING:
+    from ..ensemble import ProbabilisticEnsemble
 
 _FORMAT_VERSION = 2
 _WATCHED = {"novelty": "novelty", "predictions": "outputs", "columns": "columns"}
-"""What can be watched, and the tally that it needs."""
+"""What can be watched, and the counts that it needs."""
+_IDENTIFYING = ("false_alarm", "ensemble", "watch")
+"""What a stored state must share with the monitor that takes it."""
 _CLEAR = 3.0
 """The evidence, in nats, from which something is named as a cause once the alarm has been raised."""
 _STRETCH, _LASTING = 64, 10.0
@@ -59,31 +65,32 @@ class Monitor:
     """
 
     def __init__(
-        self, pe: ProbabilisticEnsemble, *, false_alarm: float = 0.01, watch: Iterable[str] | None = None
+        self, pe: "ProbabilisticEnsemble", *, false_alarm: float = 0.01, watch: Iterable[str] | None = None
     ) -> None:
         state, self._pe = parts_of(pe).state, copy.copy(pe)
-        self._false_alarm, novelty = checks.number("false_alarm", false_alarm, 1e-12, 0.5), state.applied.novelty
+        self._false_alarm = checks.number("false_alarm", false_alarm, 1e-12, 0.5)
+        detector, reference = state.applied.detector, state.section(Reference)
         if state.first_head.sequence_first:
             raise ValueError("A Monitor needs the examples along the output's first axis, as with batch_first=True.")
-        if novelty is None or not (state.first_head.position_axes == 1 or novelty.examples):
+        if detector is None or reference is None or not (state.first_head.position_axes == 1 or detector.examples):
             raise ValueError(
                 "A Monitor compares rows with held-out ones. Call calibrate on at least 20 examples first."
             )
-        self._watch, tallies = _settled(state, watch), reference_of(state).tallies
-        everything = [*self._watch, *tallies.keys() & {"loss"}]
-        self._marks = Marks(state, everything, self._watch)
-        self._losses = Marks(state, everything, ["loss"]) if "loss" in tallies else None
-        self._bets = self._marks.bets(self._false_alarm)
-        self._loss_bets = self._losses.bets(self._false_alarm) if self._losses else None
-        self._runs = Runs(len(tallies["columns"].cuts) if "columns" in self._watch else 0)
-        self._history, self._past = History(len(self._marks.marks)), list[Cause]()
+        self._watch, counts = _settled(reference, watch), reference.counts
+        everything = [*self._watch, *counts.keys() & {"loss"}]
+        self._indicators = Indicators(state, reference, everything, self._watch)
+        self._losses = Indicators(state, reference, everything, ["loss"]) if "loss" in counts else None
+        self._process = self._indicators.e_process(self._false_alarm)
+        self._loss_process = self._losses.e_process(self._false_alarm) if self._losses else None
+        self._runs = Runs(len(counts["columns"].cuts) if "columns" in self._watch else 0)
+        self._history, self._past = History(len(self._indicators.indicators)), list[Cause]()
         self._status, self._lock = Status(False, 0, None, None, ()), threading.RLock()
 
     def update(self, *args: Any, **kwargs: Any) -> Status:
         """Take the next rows, in their order: a `Prediction` of this ensemble, or whatever `predict` takes."""
         out = args[0] if len(args) == 1 and isinstance(args[0], Prediction) else self._pe.predict(*args, **kwargs)
         self._check(out)
-        if len(out) and "columns" in self._watch and "_columns" not in out._fields:
+        if len(out) and "columns" in self._watch and out._fields.columns is None:
             raise ValueError(
                 f"The monitor watches a table of {len(self._runs.values)} columns, and these rows are not one. If "
                 "their width varies, pass watch=('novelty', 'predictions')."
@@ -101,7 +108,7 @@ class Monitor:
             targets: As for `calibrate`. A row whose label is NaN or `ignore_index` is left out.
         """
         parts = parts_of(self._pe)
-        if self._losses is None or self._loss_bets is None:
+        if self._losses is None or self._loss_process is None:
             raise RuntimeError(
                 "update_labels compares the loss with that of labelled held-out rows, which this ensemble has not seen "
                 "or, if it was saved by an earlier release, has not kept. Call calibrate(val_data)."
@@ -111,10 +118,10 @@ class Monitor:
         self._check(out)
         with self._lock:
             if len(out):
-                losses = statistics.of_labels(parts, out, targets, int(self._loss_bets.rows))
-                marks = self._losses.of({"loss": losses})
-                for block in _blocks(len(marks), int(self._loss_bets.rows)):
-                    self._bet(self._loss_bets, marks[block], max(self._status.rows - 1, 0))
+                losses = statistics.of_labels(parts, out, targets, int(self._loss_process.rows))
+                indicators = self._losses.of({"loss": losses})
+                for block in _blocks(len(indicators), int(self._loss_process.rows)):
+                    self._bet(self._loss_process, indicators[block], max(self._status.rows - 1, 0))
             return self._status
 
     @property
@@ -142,10 +149,11 @@ class Monitor:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state_dict` of a monitor of the same ensemble, with the same `false_alarm` and `watch`."""
         checks.format_version("This state", state["format_version"], _FORMAT_VERSION)
-        own = self._false_alarm, parts_of(self._pe).state.identity, self._watch
-        if (state["false_alarm"], tuple(state["ensemble"]), tuple(state.get("watch", self._watch))) != own:
-            raise ValueError("This state is of a monitor with another ensemble, calibration, false_alarm or watch.")
         twin = Monitor(self._pe, false_alarm=self._false_alarm, watch=self._watch)
+        blank = twin.state_dict()
+        state = results.monitor_state(state, blank)
+        if any(np.ravel(state[key]).tolist() != np.ravel(blank[key]).tolist() for key in _IDENTIFYING):
+            raise ValueError("This state is of a monitor with another ensemble, calibration, false_alarm or watch.")
         twin._restore(state)
         with self._lock:
             vars(self).update(vars(twin) | {"_lock": self._lock})
@@ -158,15 +166,15 @@ class Monitor:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         state = saved["state"]
-        Monitor.__init__(self, saved["pe"], false_alarm=state["false_alarm"], watch=state.get("watch", ["novelty"]))
+        Monitor.__init__(self, saved["pe"], false_alarm=state["false_alarm"], watch=results.watch_of(state))
         self.load_state_dict(state)
 
     def _check(self, out: Prediction) -> None:
-        """A prediction from an earlier release does not say whose it is."""
+        """A prediction that does not say whose it is serves only where novelty alone was counted."""
         state = parts_of(self._pe).state
-        names = [signal.name for signal in state.applied.novelty.signals]  # type: ignore[union-attr]
-        allowed = [state.identity] if state.applied.reference else [state.identity, None]
-        if list(out.signals) != names or out._origin not in allowed:
+        assert state.applied.detector is not None
+        allowed = [state.identity] if self._indicators.reference.is_whole else [state.identity, None]
+        if tuple(out.signals) != state.applied.detector.names or out._origin not in allowed:
             raise ValueError(
                 "This prediction is of another ensemble, or of this one with another calibration. Start a new Monitor "
                 "after calibrate or adapt."
@@ -174,19 +182,19 @@ class Monitor:
 
     def _add(self, out: Prediction) -> None:
         seen = self._status.rows
-        values = statistics.of_rows(parts_of(self._pe).state.fitted.task, out, seen)
-        marks = self._marks.of(values)
-        self._history.add((~(out.example_novelty <= LEVEL)).cpu().numpy(), marks, seen)
+        values = statistics.of_rows(parts_of(self._pe).state.fitted.likelihood, out, seen)
+        indicators = self._indicators.of(values)
+        self._history.add((~(out.example_novelty <= LEVEL)).cpu().numpy(), indicators, seen)
         table = values["columns"].cpu().numpy() if "columns" in self._watch else None
-        for block in _blocks(len(marks), int(self._bets.rows)):
+        for block in _blocks(len(indicators), int(self._process.rows)):
             if table is not None:
                 self._runs.add(table[block], self._status.rows)
             self._status = self._status._replace(rows=seen + block.stop)
-            self._bet(self._bets, marks[block], self._status.rows - BLOCK)
+            self._bet(self._process, indicators[block], self._status.rows - BLOCK)
 
-    def _bet(self, bets: Bets, marks: np.ndarray, clock: int) -> None:
+    def _bet(self, bets: EProcess, indicators: np.ndarray, clock: int) -> None:
         status = self._status
-        if bets.add(marks, clock, learning=not status.alarm) and not status.alarm:
+        if bets.add(indicators, clock, learning=not status.alarm) and not status.alarm:
             self._status = status._replace(alarm=True, since=bets.began(), raised_at=max(status.rows - 1, 0))
             self._remember(_CLEAR)
         elif status.alarm and not bets.rows % _STRETCH:
@@ -200,11 +208,11 @@ class Monitor:
 
     def _found(self, least: float) -> tuple[list[Cause], tuple[str, ...]]:
         """Return the causes and the signals that the bets show now."""
-        parts, rows, findings = parts_of(self._pe), self._status.rows, self._bets.findings(least)
-        wording = Wording(parts, self._marks, self._runs)
-        causes = wording.causes(findings, rows, rows - int(self._bets.rows) % BLOCK)
-        if self._losses and self._loss_bets:
-            causes += Wording(parts, self._losses, self._runs).causes(self._loss_bets.findings(least), rows, rows)
+        parts, rows, findings = parts_of(self._pe), self._status.rows, self._process.findings(least)
+        wording = Wording(parts, self._indicators, self._runs)
+        causes = wording.causes(findings, rows, rows - int(self._process.rows) % BLOCK)
+        if self._losses and self._loss_process:
+            causes += Wording(parts, self._losses, self._runs).causes(self._loss_process.findings(least), rows, rows)
         return causes, wording.signals(findings)
 
     def _causes(self) -> list[Cause]:
@@ -212,37 +220,31 @@ class Monitor:
             return clearest([*self._found(_CLEAR)[0], *self._past]) if self._status.alarm else []
 
     def _arrays(self) -> dict[str, tuple[Any, str]]:
-        holders: dict[str, Any] = {"bets": self._bets, "loss": self._loss_bets, "runs": self._runs}
+        holders: dict[str, Any] = {"bets": self._process, "loss": self._loss_process, "runs": self._runs}
         holders["history"] = self._history
         return {f"{key}.{name}": (holder, name) for key, holder in holders.items() if holder for name in holder.STATE}
 
     def _restore(self, state: dict[str, Any]) -> None:
         status = Status(*state["status"])
         self._status = status._replace(signals=tuple(status.signals))
-        if state["format_version"] == 1:  # Its bets were against other bounds, so new ones begin here.
-            self._history.restore_flagged(state["history"], state["width"])
-            if status.alarm:
-                sentence = f"rows became more novel at about row {status.since:,}"
-                self._past = [Cause("novelty", sentence, sentence, _CLEAR, mark=-1, side=0)]
-            return
         self._past = [Cause(*cause) for cause in state["causes"]]
         for key, (holder, name) in self._arrays().items():
             like, stored = getattr(holder, name), np.frombuffer(base64.b64decode(state["arrays"][key]), "<f8")
             setattr(holder, name, stored.reshape(like.shape).astype(like.dtype))
-        for bets in filter(None, (self._bets, self._loss_bets)):
+        for bets in filter(None, (self._process, self._loss_process)):
             bets.price()
 
 
-def _settled(state: State, watch: Iterable[str] | None) -> tuple[str, ...]:
-    possible = tuple(name for name, kind in _WATCHED.items() if kind in reference_of(state).tallies)
+def _settled(reference: Reference, watch: Iterable[str] | None) -> tuple[str, ...]:
+    possible = tuple(name for name, kind in _WATCHED.items() if kind in reference.counts)
     if watch is None:
-        if state.applied.reference is None:
+        if not reference.is_whole:
             checks.warn(_RECALIBRATE.format("the predictions and a table's columns too"))
         return possible
     asked = {checks.choice("watch", name, tuple(_WATCHED)) for name in ([watch] if isinstance(watch, str) else watch)}
     if not asked:
         raise ValueError(f"watch needs at least one of {list(_WATCHED)}.")
-    if asked - set(possible) and state.applied.reference is None:
+    if asked - set(possible) and not reference.is_whole:
         raise ValueError(_RECALIBRATE.format(" and ".join(sorted(asked - set(possible)))))
     if asked - set(possible):
         raise ValueError(
@@ -278,11 +280,11 @@ def course_of(monitor: Monitor) -> Course:
     if not isinstance(monitor, Monitor) or not monitor._status.rows:
         raise ValueError("This plot takes a Monitor that has seen some rows.")
     with monitor._lock:
-        history, status, marks = monitor._history, monitor._status, monitor._marks
-        edges, wording = history.edges(status.rows), Wording(parts_of(monitor._pe), marks, monitor._runs)
+        history, status, indicators = monitor._history, monitor._status, monitor._indicators
+        edges, wording = history.edges(status.rows), Wording(parts_of(monitor._pe), indicators, monitor._runs)
         causes = [
-            (name, wording.fact(marks.marks[mark], side), history.shares(mark, side, status.rows))
-            for name, *_, mark, side in monitor._causes()
-            if name != "loss" and mark >= 0
+            (name, wording.fact(indicators.indicators[indicator], side), history.shares(indicator, side, status.rows))
+            for name, *_, indicator, side in monitor._causes()
+            if name != "loss" and indicator >= 0
         ]
         return Course(edges, history.counts[: len(edges) - 1, FLAGGED] / np.diff(edges), causes, status)

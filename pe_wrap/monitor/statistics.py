@@ -6,45 +6,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.fields import Fields
 from ..base.rows import Layout
-from ..ensemble import Parts
-from ..predictive import reference
-from ..predictive.prediction import Prediction
-from ..tasks import Task
+from ..laplace import Likelihood
+from ..passes.prediction import Prediction
+from ..passes.state import Parts
+from . import reference
 
 
-def of_rows(task: Task, out: Prediction, seen: int) -> dict[str, Tensor]:
+def of_rows(likelihood: Likelihood, out: Prediction, seen: int) -> dict[str, Tensor]:
     """Return each kind's (examples, S) statistics, after `seen` examples."""
     fields = out._fields
-    signals = torch.stack(list(out.signals.values()), dim=-1).cpu()
-    gists = fields["_gist"].cpu() if "_gist" in fields else None
+    signals = fields.signals.cpu()
+    summaries = None if fields.logit_summary is None else fields.logit_summary.cpu()
     if signals.ndim > 2:
-        chosen = _one_position(~(signals if gists is None else gists)[..., -1].isnan(), seen)
-        signals, gists = signals.flatten(1, -2)[chosen], None if gists is None else gists.flatten(1, -2)[chosen]
-    found = {"novelty": reference.surprises(out.example_novelty[:, None]), "signals": reference.surprises(signals)}
-    found |= {kind: fields[f"_{kind}"] for kind in ("peaks", "columns") if f"_{kind}" in fields}
-    if gists is not None:
-        found |= {"outputs": reference.outputs(task, gists), "classes": gists[:, :1].nan_to_num()}
+        chosen = _one_position(~(signals if summaries is None else summaries)[..., -1].isnan(), seen)
+        signals = signals.flatten(1, -2)[chosen]
+        summaries = None if summaries is None else summaries.flatten(1, -2)[chosen]
+    found = {"novelty": reference.surprisals(out.example_novelty[:, None]), "signals": reference.surprisals(signals)}
+    found |= Fields(peaks=fields.peaks, columns=fields.columns).present()
+    if summaries is not None:
+        found |= {"outputs": reference.outputs(likelihood, summaries), "classes": summaries[:, :1].nan_to_num()}
     return found
 
 
 def of_labels(parts: Parts, out: Prediction, targets: Any, seen: int) -> Tensor:
     """Return (examples, S): the loss of those that have both a target and an answer, after `seen` such examples."""
-    runner, state = parts
-    task, head, gists = state.fitted.task, state.first_head, out._fields["_gist"].cpu()
-    given = runner.target_form(state).read(targets, out._index, out._fields.get("labels"))
+    models, state = parts
+    likelihood, head, summaries = state.fitted.likelihood, state.first_head, out._fields.logit_summary.cpu()
+    given = models.target_form(state.spec).read(targets, out._index, out._fields.labels)
     try:
-        layout = Layout(tuple(gists.shape[:-1]), head.axis, head.arranged)
-        values, ignored = task.read_targets(given, layout, head.outputs, False)
+        layout = Layout(tuple(summaries.shape[:-1]), head.axis, head.arranged)
+        values, ignored = likelihood.read_targets(given, layout, head.outputs, False)
     except ValueError as error:
         raise ValueError(
             f"In update_labels, {error}. If only some rows have labels, pass the prediction of those, as out[rows]."
         ) from None
-    gists, labels = gists.flatten(0, -2), out._fields.get("labels")
+    summaries, labels = summaries.flatten(0, -2), out._fields.labels
     if labels is not None:
-        labels = labels.cpu() if labels.numel() == len(gists) else layout.rows(labels.cpu(), head.outputs)
-    losses = reference.losses(task, gists, labels, values)
-    known = ~(ignored | gists[:, -1].isnan() | losses[:, 0].isnan()).view(len(out), -1)
+        labels = labels.cpu() if labels.numel() == len(summaries) else layout.rows(labels.cpu(), head.outputs)
+    losses = reference.losses(likelihood, summaries, labels, values)
+    known = ~(ignored | summaries[:, -1].isnan() | losses[:, 0].isnan()).view(len(out), -1)
     losses, known = losses.unflatten(0, known.shape)[known.any(1)], known[known.any(1)]
     return losses[_one_position(known, seen)]
 

@@ -1,1 +1,1 @@
-"""Passes over data. Those that learn are functions from one state to the next."""
+"""An ensemble's state, and the passes over data that make it or use it: fit, calibrate and predict."""

@@ -1,109 +1,141 @@
-"""The one pass over the training data that fits every member's posterior."""
+"""The one pass over the training data that fits every member's posterior: tables, sums, all-reduce, factorise."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..base.processes import Processes
+from ..base.settings import computing
 from ..base.stacking import stacked
 from ..base.sums import zero_sums
-from ..state.records import Fit, MemberState, State
-from ..tasks import Noise
-from ..tasks.training_noise import add_residuals, noise_sum_shapes, shared_noise
+from ..base.table import FeatureTable
+from ..extract.first_pass import FirstPass, ModelSpec, Request
+from ..extract.models import Models
+from ..laplace import Noise
+from ..laplace.noise import add_residuals, noise_sum_shapes, shared_noise
+from ..ood.density import LayerDensity
 from .accumulator import Accumulator
-from .batch import FiniteCheck, Seen
-from .first_pass import FirstPass, Verdict
-from .runner import Runner
+from .state import TRAIN, Fit, MemberFit, MemberState, State
 
 
-def fit(runner: Runner, state: State, data: Any, watch: Callable[[Seen], None] | None = None) -> State:
-    """Fit every member's posterior, and drop any calibration. `watch` is shown each batch."""
-    return _fit_pending(runner, replace(state, members=state.unfitted().members), data, watch)
+def fit(models: Models, state: State, data: Any, watch: Callable[[FeatureTable], None] | None = None) -> State:
+    """Fit every member's posterior, and drop any calibration. `watch` is shown each table."""
+    return _fit_new(models, without_posteriors(state), data, watch)
 
 
-def add(runner: Runner, state: State, newcomer: MemberState, data: Any) -> State:
+def add(models: Models, state: State, newcomer: MemberState, data: Any) -> State:
     """Add a member with an equal share of the weight, and drop any calibration. Without `data` nothing is fitted."""
-    count, alike = len(state.members), max(1, sum(member.source == 0 for member in state.members))
+    count = len(state.members)
+    alike = max(1, sum(member.source == 0 for member in state.members))  # It may stand for as many as the first did.
     grown = replace(state, members=(*state.members, newcomer)).weighted([*(state.weights * count), alike])
     if state.fit is None:
-        return grown if data is None else fit(runner, grown, data)
-    with runner.processes.together():
-        runner.check_digests(state)
+        return grown if data is None else fit(models, grown, data)
+    with models.processes.together():
+        models.check_digests(state.spec)
     if data is None and state.fit.cross_fitted:
         return grown.unfitted()
-    outdated = not state.members[0].fitted.component.layers  # Format version 1 has other signals.
-    if state.shares_noise or state.fit.cross_fitted or outdated:
-        grown = replace(grown, members=grown.unfitted().members)
-    return _fit_pending(runner, grown, data).after(state)
+    same_signals = isinstance(state.members[0].fitted.component.density, LayerDensity)
+    if state.shares_noise or state.fit.cross_fitted or not same_signals:
+        grown = without_posteriors(grown)
+    return _fit_new(models, grown, data).after(state)
 
 
-def _fit_pending(runner: Runner, state: State, data: Any, watch: Callable[[Seen], None] | None = None) -> State:
-    first_pass = FirstPass(runner, state, "train_data")
-    with first_pass.holding():
-        with runner.processes.together():
-            totals = None
-            for verdict, seen in first_pass.read(runner.batches(state, data, first_pass.name), labelled=None):
-                totals = totals or Totals(first_pass, verdict)
-                totals.add([seen])
-                if watch:
-                    watch(seen)
-                del seen
-        verdict = first_pass.agreed()
-        with runner.processes.together():
-            totals = totals or Totals(first_pass, verdict)
-        return totals.finish(verdict)
+def without_posteriors(state: State) -> State:
+    """Make every member new, but keep what is known of the form of the data."""
+    return replace(state, members=state.unfitted().members)
+
+
+def first_pass(models: Models, state: State, name: str) -> FirstPass:
+    """Prepare to read the members that have no posterior. They come last."""
+    requests = [Request(member.source, member.options) for member in state.members if not member.learnt]
+    return FirstPass(models, state.spec, requests, name)
+
+
+def _fit_new(models: Models, state: State, data: Any, watch: Callable[[FeatureTable], None] | None = None) -> State:
+    reader, totals = first_pass(models, state, "train_data"), None
+    batches = models.batches(state.spec, data, reader.name)
+    with models.processes.together(), reader.extract(batches, labelled=None) as tables:
+        for table in tables:
+            assert reader.found is not None
+            totals = totals or Totals(state, reader, reader.found)
+            totals.add([table])
+            if watch:
+                watch(table)
+            del table
+    found = reader.agreed()
+    reader.sketch.merge(models.processes.gather)
+    with computing():
+        with models.processes.together():
+            totals = totals or Totals(state, reader, found)
+        fitted = totals.finish(found, models.processes)
+    models.trust(fitted.spec)
+    return fitted
 
 
 class Totals:
-    """The sums of a first pass's members over some rows, and the state that they end in."""
+    """The sums of a state's new members over some rows, and the state that they end in."""
 
-    def __init__(self, first_pass: FirstPass, verdict: Verdict) -> None:
-        self._first_pass, self._task, options = first_pass, verdict.task, first_pass.options
-        # A regression's members share a noise level, unless they predict their own.
-        self._shares_noise = not self._task.discrete and options.variance is None
-        shapes = noise_sum_shapes(verdict.heads[0].outputs) if self._shares_noise and verdict.labelled else {}
-        self._members = [
-            Accumulator(source, head, self._task, options, member.options, rough=bool(shapes))
-            for source, head, member in zip(first_pass.sources, verdict.heads, first_pass.pending, strict=True)
+    def __init__(self, state: State, reader: FirstPass, found: ModelSpec, labelled: bool = True) -> None:
+        self._earlier = [member for member in state.members if member.learnt]
+        requested = state.members[len(self._earlier) :]
+        self._new = [
+            replace(requested[i], weight=requested[i].weight / found.requests.count(i)) for i in found.requests
         ]
-        self._noise, self._rows, self._check = zero_sums(shapes, self._members[0].device), 0, FiniteCheck()
+        self._state = replace(state, members=(*self._earlier, *self._new))
+        self._reader, self._rows = reader, 0
+        # A regression's members share a noise level, unless they predict their own.
+        self._shares_noise = not found.likelihood.discrete and state.options.variance is None
+        shapes = noise_sum_shapes(found.heads[0].outputs) if self._shares_noise and labelled else {}
+        self._accumulators = [
+            Accumulator(source, head, found.likelihood, state.options, member.options, error_sizes=bool(shapes))
+            for source, head, member in zip(reader.sources(found), found.heads, self._new, strict=True)
+        ]
+        self._noise = zero_sums(shapes, self._accumulators[0].device)
 
-    def add(self, batches: Iterable[Seen]) -> None:
+    def add(self, tables: Iterable[FeatureTable]) -> None:
         """Add the rows that count."""
-        for seen in batches:
-            seen = seen.in_brief(self._task)
-            rows, shown = (None if s.counted.all() else s.rows for s in (seen, seen.with_unlabelled_tokens()))
-            self._check.add(self._first_pass.sources, seen)
-            self._rows += int(seen.counted.sum())
-            for member, found in zip(self._members, seen.features, strict=True):
-                member.add(found, seen.targets, rows, shown)
-            if self._noise and seen.targets is not None:
-                rows = seen.rows
-                means = stacked([found.logits for found in seen.features], rows, self._noise["counts"])
-                add_residuals(self._noise, means, seen.targets[rows], self._first_pass.state.weights)
+        for table in tables:
+            rows, shown = (None if mask.all() else mask.flatten().nonzero()[:, 0] for mask in _masks(table))
+            self._rows += int(table.counted.sum())
+            for accumulator, member in zip(self._accumulators, table.members, strict=True):
+                accumulator.add(member, table.targets, rows, shown)
+            if self._noise and table.targets is not None:
+                rows = table.rows
+                means = stacked([member.logits for member in table.members], rows, self._noise["counts"])
+                add_residuals(self._noise, means, table.targets[rows], self._state.weights)
 
-    def finish(self, verdict: Verdict) -> State:
-        """Merge with the other ranks, and factorise."""
-        first_pass, processes = self._first_pass, self._first_pass.runner.processes
+    def finish(self, found: ModelSpec, processes: Processes) -> State:
+        """Add the other ranks' sums, and factorise. `found` is what all ranks have agreed on."""
         with processes.together():
-            self._check.flush()
-            sums = [self._noise, *(own for member in self._members for own in member.flushed())]
+            sums = [self._noise, *(own for accumulator in self._accumulators for own in accumulator.flushed())]
         rows = sum(processes.gather(self._rows))
         if not rows:
-            raise ValueError(f"Every label in {first_pass.name} is missing or ignored, so there is nothing to fit.")
+            raise ValueError(f"Every label in {self._reader.name} is missing or ignored, so there is nothing to fit.")
         processes.add_up(tensor for own in sums for tensor in own.values())
         del sums
-        first_pass.sketch.merge(processes.gather)
+
+        double = found.double and (not self._earlier or self._state.fitted.dtype == torch.float64)
+        dtype, members = torch.float64 if double else torch.float32, list(self._earlier)
         with processes.together():
-            double = verdict.double and (not first_pass.earlier or first_pass.state.fitted.dtype == torch.float64)
-            dtype, members = torch.float64 if double else torch.float32, list(first_pass.earlier)
             noise = Noise(shared_noise(self._noise, dtype)) if self._noise else None
-            if not self._task.discrete and not self._shares_noise:
-                noise = Noise(torch.ones(verdict.heads[0].outputs, dtype=torch.float64))
-            for pending, member in zip(first_pass.pending, self._members, strict=True):
-                learnt = member.finish(rows, noise, first_pass.options.seed + len(members), first_pass.digest(pending))
-                members.append(replace(pending, learnt=learnt))
-        fitted = Fit(self._task, noise, dtype, verdict.form, seen=first_pass.sketch)
-        options = replace(first_pass.state.options, columns=verdict.columns)
-        return first_pass.runner.trust(State(options, tuple(members), fitted))
+            if not found.likelihood.discrete and not self._shares_noise:
+                noise = Noise(torch.ones(found.heads[0].outputs, dtype=torch.float64))
+            for new, spec, accumulator in zip(self._new, self._reader.members(found), self._accumulators, strict=True):
+                component, loss = accumulator.finish(rows, noise, seed=self._state.options.seed + len(members))
+                members.append(replace(new, learnt=MemberFit(spec.head, spec.fingerprint, component, rows, loss)))
+        fitted = Fit(found.likelihood, noise, dtype, found.form, rows_used={TRAIN: self._reader.sketch})
+        return State(replace(self._state.options, columns=found.columns), tuple(members), fitted)
+
+
+def _masks(table: FeatureTable) -> tuple[Tensor, Tensor]:
+    """Return the rows for the posterior and for the density.
+
+    The second also has an example's unlabelled tokens, such as later word pieces, where a mask says which are real.
+    """
+    first, counted = table.members[0], table.counted
+    if first.real is None or not first.masked:
+        return counted, counted
+    return counted, first.real.cpu().view(counted.shape) & counted.any(1, keepdim=True)

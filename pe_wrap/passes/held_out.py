@@ -1,219 +1,194 @@
 """The one pass over held-out data, and the calibration that follows it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from ..base.checks import warn
 from ..base.nested import children
-from ..base.precision import without_autocast
+from ..base.settings import computing, without_autocast
+from ..calibration import calibrate as calibration
+from ..calibration.calibrate import Answers
+from ..calibration.records import CalibrationOptions, Scaling
+from ..calibration.sample import CalibrationSet, calibration_set
+from ..calibration.scaling import LabelledRows, Temperatures
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.overlap import RowSketch
-from ..predictive import calibration
-from ..predictive.gaussians import Gaussians
-from ..predictive.reference import OF_THE_FIT
-from ..predictive.sample import Sample
-from ..predictive.scaling import Recipe, Scaling
-from ..state.records import Fit, State
-from .batch import Batch, Seen
-from .cross_fitting import FOLDS, BatchSample, Fold, cross_fit
-from .early_exit import can_skip, stays_off, with_early_exit
-from .reservoir import Reservoir
-from .runner import Runner, computing
-from .skipping import check_rows
+from ..extract.batches import Batch
+from ..extract.models import Models
+from ..extract.tables import extract
+from ..laplace.mixture import Mixture
+from .folds import Fold, cross_fit, fold_set, whole_examples
+from .state import CALIBRATE, TRAIN, Section, State
 
 MIN_ROWS = 20
 MIN_FOREIGN = 10
-_KEPT_ENTRIES = 2**28
-"""The most features that are kept for choosing an early exit. Beyond that, whole batches are left out at random."""
+
+Shaped = Literal["nothing", "fit", "mixture"]
+"""What held-out rows have shaped besides the calibration: the posteriors, or also the weights or the heads."""
+
+
+class Reading(NamedTuple):
+    """Held-out rows that have been read. The first fold is as `state` sees them, and others as its siblings do."""
+
+    state: State
+    folds: Sequence[Fold]
+    shaped: Shaped
+    call: Call | None = None
+    """The inputs of this rank's first batch."""
 
 
 class HeldOut(NamedTuple):
-    """Samples of held-out rows. The first is as `state` sees it, and any others as its sibling folds do."""
+    """A state that has just been calibrated, with its rows. A feature fits its section from this, and hands it on."""
 
+    models: Models
     state: State
-    samples: list[Sample]
-    grouped: bool
-    """See `Fold`."""
-    folds: list[Fold]
-    """This rank's batches behind the samples, if they were kept."""
-    call: Call | None
-    """The inputs of its first batch."""
+    earlier: State
+    """The state before, which still has the sections of its calibration."""
+    reading: Reading
+    answers: Answers
+    labelled: LabelledRows | None
+    temperatures: Temperatures | None
+
+    def with_section(self, section: Section | None) -> Self:
+        """Add a section to the state, unless there is none."""
+        return self if section is None else self._replace(state=self.state.with_section(section))
 
 
 def calibrate(
-    runner: Runner,
-    state: State,
-    data: Any,
-    recipe: Recipe,
+    models: Models,
+    reading: Reading,
+    options: CalibrationOptions,
     foreign: Any = None,
-    labelled: bool | None = None,
-    earlier: State | None = None,
-    early_exit: bool = False,
-) -> State:
-    """Calibrate on `data`, unless it is None. It must have targets if `labelled`.
-
-    If members were just added to an `earlier` state, this pass may be the first to show how many they are.
-    """
-    if data is None:
-        return state
-    keep = early_exit and can_skip(state)
-    held_out = read_held_out(runner, state, data, "val_data", calibrating=True, labelled=labelled, keep=keep)
-    state, samples = held_out.state, held_out.samples
-    if early_exit and state.fitted.task.has_vocabulary:
-        raise ValueError("Early exit does not support a head with a vocabulary. Calibrate without early_exit.")
-    if samples[0].targets is None and early_exit:
-        raise ValueError("Early exit is chosen by its cost in NLL, and val_data has no targets. Pass labelled rows.")
-    if samples[0].targets is None and state.exits_early:
-        warn("Rows without targets cannot choose an early exit, so it is now off and the whole mixture answers.")
-    state = state.after(earlier) if earlier and earlier.fit else state
-    if foreign is not None:
-        foreign = read_sample(runner, state, foreign, "foreign", samples[0].gaussians, MIN_FOREIGN)
-    state = calibrate_on(runner, state, samples, recipe, OF_THE_FIT if held_out.grouped else (), foreign)
-    return choose_exit(runner, state, held_out) if early_exit else state
-
-
-def choose_exit(runner: Runner, state: State, held_out: HeldOut) -> State:
-    """Add early exit to a state that has just been calibrated on `held_out`. The first rank chooses for all."""
-    processes = runner.processes
-    if not can_skip(state):
-        return stays_off(state, "there is little to skip, with one member or members that share a backbone or module")
-    with processes.together():
-        if held_out.call is not None:
-            check_rows(runner, state, held_out.call)
-    folds = [fold._replace(held_out=list(chain(*processes.gather(fold.held_out)))) for fold in held_out.folds]
-    with processes.together(), computing(), without_autocast(runner.device):
-        chosen = None if processes.rank else with_early_exit(runner, state, folds).calibration
-    return replace(state, calibration=processes.gather(chosen)[0])
-
-
-def read_sample(
-    runner: Runner, state: State, data: Any, name: str, gaussians: Gaussians | None = None, needed: int = MIN_ROWS
-) -> Sample:
-    """Read rows whose targets are not used, for the posteriors as calibrated unless others are given."""
-    gaussians = gaussians or state.gaussians(runner.device, state.applied.prior_factor)
-    found = _read(runner, state, gaussians, runner.batches(state, data, name), False, RowSketch())
-    return _enough([found], name, needed, "")[0]
-
-
-def calibrate_on(
-    runner: Runner,
-    state: State,
-    samples: list[Sample],
-    recipe: Recipe,
-    shaped: tuple[str, ...],
-    foreign: Sample | None = None,
-    pooled: bool = True,
-) -> State:
-    """Calibrate on the result of `read_held_out`. For `shaped`, see `Reference`."""
-    before = state.applied
-    samples = [with_true_examples(state, sample) for sample in samples]
-    if state.fitted.cross_fitted and not before.labelled:
+    kept: Scaling | None = None,
+) -> HeldOut:
+    """Calibrate the state of a reading; see `calibration.calibrate`. Every rank does the same."""
+    state, sets = reading.state, [fold.rows for fold in reading.folds]
+    start = state.applied
+    if sets[0].targets is not None or start.detector is None:  # Otherwise the predictions stay, and their options too.
+        start = replace(start, options=options)
+    if state.fitted.cross_fitted and not start.labelled:
         # A posterior from a few rows is far wider than the model's own, and without targets nothing can narrow it.
-        before = replace(before, scaling=Scaling(spread=0.0))
-    with runner.processes.together(), computing(), without_autocast(runner.device):
-        return replace(
-            state,
-            calibration=calibration.calibrate(samples, foreign, state.weights, recipe, before, pooled, shaped=shaped),
-        )
-
-
-def with_true_examples(state: State, sample: Sample) -> Sample:
-    """Drop the sample's examples if what lies along the first axis is a sequence."""
-    if not state.first_head.sequence_first:
-        return sample
-    return sample._replace(peaks=sample.peaks[:, :0], lengths=sample.lengths[:0])
+        start = replace(start, scaling=Scaling(spread=0.0))
+    if state.first_head.sequence_first:  # What lies along the first axis is then no example.
+        sets = [own._replace(peaks=own.peaks[:, :0], lengths=own.lengths[:0]) for own in sets]
+    if foreign is not None:
+        foreign = read_unlabelled(models, state, foreign, "foreign", sets[0].mixture, MIN_FOREIGN)
+    with models.processes.together(), computing(), without_autocast(models.device):
+        found = calibration.calibrate(sets, state.weights, start, kept, foreign)
+    return HeldOut(
+        models=models,
+        state=state.with_calibration(found.calibration),
+        earlier=state,
+        reading=reading,
+        answers=found.answers,
+        labelled=found.labelled,
+        temperatures=found.temperatures,
+    )
 
 
 def read_held_out(
-    runner: Runner, state: State, data: Any, name: str, calibrating: bool, labelled: bool | None, keep: bool = False
-) -> HeldOut:
+    models: Models,
+    state: State,
+    data: Any,
+    name: str,
+    *,
+    labelled: bool | None = None,
+    calibrating: bool = True,
+    whole: bool = False,
+) -> Reading:
     """Read `data` once, for the posteriors that a calibration uses or else for those as fitted.
 
-    If `labelled` is None, the first batch says whether there are targets. `keep` asks for the batches' features.
+    If `labelled` is None, the first batch says whether there are targets. `whole` asks for each fold's tables.
     """
+    processes = models.processes
     with computing():
-        with runner.processes.together():
-            batches = runner.batches(state, data, name)
+        with processes.together():
+            batches = models.batches(state.spec, data, name)
             first = next(batches, None)
-        labelled = labelled or any(runner.processes.gather(first is not None and first.targets is not None))
-        columns = next(filter(None, runner.processes.gather(first and first.columns)), state.options.columns)
-        state = replace(state, options=replace(state.options, columns=columns))
+        starts = list(filter(None, processes.gather(first and (first.targets is not None, first.columns))))
+        labelled = labelled or any(has_targets for has_targets, _ in starts)
+        state = replace(state, options=replace(state.options, columns=starts[0][1])) if starts else state
         batches = chain([first] if first else [], batches)
-        batches = batches if labelled else _without_targets(runner, batches)
+        batches = batches if labelled else _without_targets(models, batches)
+
         # Fitting again without targets would move predictions that targets have calibrated.
-        if state.fit is None or (state.fit.fits_on_held_out and (labelled or not state.applied.labelled)):
-            folds = list(cross_fit(runner, state, batches, name, labelled))
-            (state, _, grouped), samples = folds[0], [_sample(runner, fold) for fold in folds]
+        if state.fits_on_held_out and (labelled or not (state.calibration and state.calibration.labelled)):
+            folds, grouped = cross_fit(models, state, batches, name, labelled)
+            state = folds[0].state
         else:
-            factor = state.fitted.task.prior_factor if calibrating and labelled else state.applied.prior_factor
-            sketch, grouped = RowSketch(), False
-            kept = (
-                BatchSample(state.options.seed, _KEPT_ENTRIES // len(runner.processes.gather(None))) if keep else None
-            )
-            samples = [_read(runner, state, state.gaussians(runner.device, factor), batches, labelled, sketch, kept)]
-            folds = [Fold(state, kept.batches, grouped)] if kept else []
-            warn_of_overlap(sketch, state.fit, name)
-            state = replace(state, fit=replace(state.fit, held_out=sketch))
-    found = _enough(samples, name, MIN_ROWS if calibrating else 1, "labelled " if labelled else "")
-    return HeldOut(state, found, grouped, folds, first and first.call)
+            factor = state.fitted.likelihood.prior_factor if calibrating and labelled else state.applied.prior_factor
+            sketch = RowSketch()
+            fold = _read(models, state, state.mixture(models.device, factor), batches, labelled, whole, sketch)
+            sketch.merge(processes.gather)
+            warn_of_overlap(sketch, state, name, state.has_changed_heads)
+            state = replace(state, fit=state.fitted.having_used(CALIBRATE, sketch))
+            folds, grouped = [fold] if fold else [], False
+    _check_enough(folds, name, MIN_ROWS if calibrating else 1, labelled)
+    return Reading(state, folds, "fit" if grouped else "nothing", first and first.call)
+
+
+def read_unlabelled(
+    models: Models, state: State, data: Any, name: str, mixture: Mixture | None = None, needed: int = MIN_ROWS
+) -> CalibrationSet:
+    """Read rows whose targets are not used, for the posteriors as calibrated unless others are given."""
+    mixture = mixture or state.mixture(models.device, state.applied.prior_factor)
+    fold = _read(models, state, mixture, models.batches(state.spec, data, name), labelled=False)
+    _check_enough([fold] if fold else [], name, needed, labelled=False)
+    assert fold is not None
+    return fold.rows
 
 
 def _read(
-    runner: Runner,
+    models: Models,
     state: State,
-    gaussians: Gaussians,
+    mixture: Mixture,
     batches: Iterator[Batch],
     labelled: bool,
-    sketch: RowSketch,
-    kept: BatchSample | None = None,
-) -> Sample | None:
-    reservoir = Reservoir(gaussians, state.options.seed + runner.processes.rank)
+    whole: bool = False,
+    sketch: RowSketch | None = None,
+) -> Fold | None:
+    seed, kept = state.options.seed, []
+    stream = extract(
+        models, state.spec, batches, labelled=labelled, everyone=True, shorten=mixture.shorten, sketch=sketch
+    )
+    with stream as tables:
+        if whole:
+            kept = whole_examples(tables, seed, models.processes)
+            rows = fold_set(mixture, kept, seed, share=1.0)
+        else:
+            rows = calibration_set(mixture, tables, seed, models.processes)
+    return rows and Fold(state, rows, kept)
 
-    def add(seen: Seen) -> None:
-        reservoir.add(seen)
-        if kept:
-            kept.add(seen)
 
-    with runner.processes.together():
-        runner.read(state, batches, add, labelled=labelled, everyone=True, sketch=sketch)
-    sketch.merge(runner.processes.gather)
-    return reservoir.merged(runner.processes)
-
-
-def warn_of_overlap(sketch: RowSketch, fit: Fit, name: str) -> None:
+def warn_of_overlap(rows: RowSketch, state: State, name: str, changed_heads: bool) -> None:
     """Point out rows that the fit has already learnt from."""
-    if sketch.repeats(fit.adapted_on):
-        warn(f"Many rows of {name} were used to adapt, so the result will be over-confident. Pass other rows.")
-    elif sketch.repeats(fit.seen):
+    uses = [use for use in state.fitted.uses_of(rows) if use != CALIBRATE]
+    if uses and uses[0] != TRAIN:
+        warn(f"Many rows of {name} were used to {uses[0]}, so the result will be over-confident. Pass other rows.")
+    elif uses and state.fitted.cross_fitted:
+        remedy = "other rows" if changed_heads else "them with their targets, or pass other rows"
         warn(
-            f"Many rows of {name} also occur in the earlier val_data, so too many new rows will be flagged. Pass "
-            + ("other rows." if fit.adaptation else "them with their targets, or pass other rows.")
-            if fit.cross_fitted
-            else f"Many rows of {name} also occur in train_data. Models are too sure of the rows that they were "
-            "trained on, so the result will be over-confident. Hold rows out from training. If the models never "
-            "saw these rows, pass them as val_data alone."
+            f"Many rows of {name} also occur in the earlier val_data, so too many new rows will be flagged. "
+            f"Pass {remedy}."
+        )
+    elif uses:
+        warn(
+            f"Many rows of {name} also occur in train_data. Models are too sure of the rows that they were trained on, "
+            "so the result will be over-confident. Hold rows out from training. If the models never saw these rows, "
+            "pass them as val_data alone."
         )
 
 
-def _sample(runner: Runner, fold: Fold) -> Sample | None:
-    gaussians = fold.state.gaussians(runner.device, fold.state.fitted.task.prior_factor)
-    reservoir = Reservoir(gaussians, fold.state.options.seed + runner.processes.rank, share=1 / FOLDS)
-    with runner.processes.together():
-        for seen in fold.held_out:
-            reservoir.add(seen)
-    return reservoir.merged(runner.processes)
-
-
-def _without_targets(runner: Runner, batches: Iterator[Batch]) -> Iterator[Batch]:
+def _without_targets(models: Models, batches: Iterator[Batch]) -> Iterator[Batch]:
     """Pass batches on, after making sure that they are not labelled ones in a form that was not understood."""
-    signature = runner.sources[0].signature
+    signature = models.sources[0].signature
     for number, batch in enumerate(batches):
         if batch.targets is not None:
             raise ValueError(f"There are targets in {batch.where}, but none in batch 0. Give them for all or none.")
         given = batch.call.args[0]
-        keys = list(given) if isinstance(given, Mapping) and not number and runner.unpack is None else []
+        keys = list(given) if isinstance(given, Mapping) and not number and models.unpack is None else []
         if len(keys) > 1 and (unread := [key for key in keys if key not in signature.keywords]):
             warn(
                 f"There are no targets in {batch.where}, so only novelty is calibrated. If one of {unread[:5]} holds "
@@ -227,12 +202,11 @@ def _without_targets(runner: Runner, batches: Iterator[Batch]) -> Iterator[Batch
         yield batch
 
 
-def _enough(samples: list[Sample | None], name: str, needed: int, kind: str) -> list[Sample]:
-    found = [sample for sample in samples if sample is not None]
-    if (rows := sum(sample.moments.mean.shape[1] for sample in found)) < needed:
+def _check_enough(folds: Sequence[Fold], name: str, needed: int, labelled: bool) -> None:
+    if (rows := sum(fold.rows.size for fold in folds)) < needed:
+        found = f"{rows} labelled" if labelled else rows or "no"
         advice = "; several hundred are better" if needed == MIN_ROWS else ""
         raise ValueError(
-            f"{name} has {rows if rows or kind else 'no'} {kind}rows, and at least {needed} are needed{advice}. "
-            "If it is an iterator, it may have been used up."
+            f"{name} has {found} rows, and at least {needed} are needed{advice}. If it is an iterator, it may have "
+            "been used up."
         )
-    return found

@@ -3,19 +3,23 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..adapt.class_priors import ClassPriors
 from ..base import checks
 from ..base.nested import to_tensor
 from ..data.schema import check_order
-from ..ensemble import ProbabilisticEnsemble, parts_of
-from ..predictive.prediction import Prediction
+from ..passes.prediction import Prediction
+from ..passes.state import parts_of
 from .thresholds import NOTHING, chances_at, lowest_threshold
 from .verdicts import Shares, Verdicts, confidences, read_verdicts
+
+if TYPE_CHECKING:
+    from ..ensemble import ProbabilisticEnsemble
 
 _BADLY = 3
 """A class is badly served if its error is clearly above so many times `max_error`, or halfway from that to 1."""
@@ -51,7 +55,7 @@ class Rule:
 
 
 def abstention(
-    pe: ProbabilisticEnsemble, data: Any, *, max_error: float, confidence: float = 0.9, per_class: bool = False
+    pe: "ProbabilisticEnsemble", data: Any, *, max_error: float, confidence: float = 0.9, per_class: bool = False
 ) -> Rule:
     """Return a rule that answers as many examples as it can while its error rate among them stays below `max_error`.
 
@@ -67,19 +71,19 @@ def abstention(
         per_class: Also keep to it among the answered examples that truly have each class, such as the positives.
             Without this, a warning names a class whose error is far higher.
     """
-    runner, state = parts_of(pe)
-    task, mix = state.fitted.task, state.applied.classes
+    models, state = parts_of(pe)
+    likelihood, priors = state.fitted.likelihood, state.section(ClassPriors)
     _check_targets(max_error, confidence)
-    if not task.discrete:
+    if not likelihood.discrete:
         raise ValueError("abstention bounds a rate of wrong labels, and a regression has none. Use interval().")
     if not per_class:
-        verdicts = read_verdicts(runner, state, data, shares=None)
+        verdicts = read_verdicts(models, state, data, shares=None)
         rule = _rule(verdicts._replace(classes={}), max_error, confidence)
         _warn_of_badly_served(verdicts, rule)
         return rule
     # A rare class's mistakes look sure, since the common class is likelier from the start. Its share takes that out.
-    shares = tuple(mix.assumed.tolist()) if mix and task.name != "multilabel" else None
-    verdicts, classes = read_verdicts(runner, state, data, shares), task.columns(state.first_head.outputs)
+    shares = tuple(priors.assumed.tolist()) if priors and likelihood.name != "multilabel" else None
+    verdicts, classes = read_verdicts(models, state, data, shares), likelihood.columns(state.first_head.outputs)
     if absent := [number for number in range(classes) if number not in verdicts.classes]:
         checks.warn(
             f"data has no example of the classes {checks.brief(absent)}, so they get no guarantee of their own."

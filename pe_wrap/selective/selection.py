@@ -1,29 +1,35 @@
 """Picks a batch of rows to label: each is in doubt, like many others, and unlike those picked before it."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils import data
 
 from ..base import checks
-from ..base.copies import first_copies
 from ..base.memory import RowBuffers, concatenated
-from ..base.precision import CPU, without_autocast
-from ..base.rows import chunks
-from ..ensemble import ProbabilisticEnsemble, parts_of
-from ..passes.batch import Seen
-from ..predictive.gaussians import Moments
-from ..predictive.readout import Readout
+from ..base.rows import chunks, first_copies
+from ..base.settings import CPU, borrowed_randomness, without_autocast
+from ..base.table import FeatureTable
+from ..calibration.predictive import Predictive
+from ..extract.tables import extract
+from ..laplace.mixture import Moments
+from ..passes.state import parts_of
+
+if TYPE_CHECKING:
+    from ..ensemble import ProbabilisticEnsemble
 
 MAX_PICKS = 10_000
 _CANDIDATES = 20_000
 """The rows most in doubt that are kept, or four times the picks if that is more."""
 _WIDTH = 512
+_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-def select(pe: ProbabilisticEnsemble, pool: Any, n: int) -> Tensor:
+def select(pe: "ProbabilisticEnsemble", pool: Any, n: int) -> Tensor:
     """Return the indices of `n` rows of `pool` to label, the most useful first. The models read the pool once.
 
     Args:
@@ -32,27 +38,26 @@ def select(pe: ProbabilisticEnsemble, pool: Any, n: int) -> Tensor:
             DataLoader must not shuffle. Rows that give NaN are never picked, and copies only when no other is left.
         n: How many to pick, at most 10,000.
     """
-    (runner, state), n = parts_of(pe), checks.integer("n", n, 1, MAX_PICKS)
+    (models, state), n = parts_of(pe), checks.integer("n", n, 1, MAX_PICKS)
     if _shuffles(pool):
         raise ValueError("The pool's loader shuffles, so indices would mean nothing. Pass its dataset.")
     if state.first_head.sequence_first:
         raise ValueError("select needs the examples along the output's first axis. Use a model with batch_first=True.")
-    readout, kept, room, count, waiting = runner.readout(state), RowBuffers(), max(_CANDIDATES, 4 * n), 0, 0
+    predictive, room = state.predictive(models.device), max(_CANDIDATES, 4 * n)
     with without_autocast(CPU):
-        directions = _directions(readout, state.options.seed)
-
-    def add(seen: Seen) -> None:
-        nonlocal kept, count, waiting
-        doubts, points = _described(readout, seen, directions)
-        usable = ((doubts + points.sum(1)).isfinite() & seen.counted.any(1)).nonzero()[:, 0]
-        kept.add({"doubt": doubts[usable], "point": points[usable], "index": count + usable})
-        count, waiting = count + len(doubts), waiting + len(usable)
-        if waiting > 2 * room:
-            best, kept, waiting = _most_in_doubt(kept, room), RowBuffers(), room
-            kept.add(best)
-
-    batches = (batch._replace(targets=None) for batch in runner.batches(state, pool, "pool"))
-    runner.read(state, batches, add, labelled=False, hooked=False, finite=False)
+        directions = _directions(predictive, state.options.seed)
+    kept, count, waiting = RowBuffers(), 0, 0
+    batches = (batch._replace(targets=None) for batch in models.batches(state.spec, pool, "pool"))
+    with extract(models, state.spec, batches, labelled=False, hooked=False, finite=False) as tables:
+        for table in tables:
+            doubts, points = _described(predictive, table, directions)
+            usable = ((doubts + points.sum(1)).isfinite() & table.counted.any(1)).nonzero()[:, 0]
+            kept.add({"doubt": doubts[usable], "point": points[usable], "index": count + usable})
+            count, waiting = count + len(doubts), waiting + len(usable)
+            if waiting > 2 * room:
+                best, kept, waiting = _most_in_doubt(kept, room), RowBuffers(), room
+                kept.add(best)
+            del table
     if waiting < n:
         raise ValueError(f"The pool has {waiting:,} usable rows, fewer than n={n:,}.")
     best = _most_in_doubt(kept, room)
@@ -61,55 +66,63 @@ def select(pe: ProbabilisticEnsemble, pool: Any, n: int) -> Tensor:
 
 
 def _shuffles(source: Any, outer: tuple[int, ...] = ()) -> bool:
-    """Look at a loader and at all that it draws from: its samplers, or the loader that it wraps."""
+    """Look at a loader and at all that it draws from: its samplers, or the loader that it wraps.
+
+    A sampler of the user's own shuffles if it gives two orders.
+    """
     attributes = getattr(source, "__dict__", {})
-    if "Random" in type(source).__name__ or attributes.get("shuffle") is True:
+    if isinstance(source, _RANDOM_SAMPLERS) or attributes.get("shuffle") is True:
         return True
+    if isinstance(source, data.Sampler):
+        with borrowed_randomness():
+            first, second = (repr(list(islice(source, 100))) for _ in range(2))
+        if first != second:
+            return True
     outer = (*outer, id(source))
     inner = (value for value in attributes.values() if hasattr(type(value), "__iter__") and id(value) not in outer)
     return any(_shuffles(value, outer) for value in inner)
 
 
-def _directions(readout: Readout, seed: int) -> list[Tensor]:
+def _directions(predictive: Predictive, seed: int) -> list[Tensor]:
     """Return (D, k) draws of each head's weights. Two rows' products with them covary as the rows' outputs do."""
-    gaussians, generator, found = readout.gaussians, torch.Generator().manual_seed(seed), []
-    for component, weight in zip(gaussians.components, readout.weights.tolist(), strict=True):
-        count, outputs = max(1, _WIDTH // len(gaussians.components)), gaussians.outputs
+    mixture, generator, found = predictive.mixture, torch.Generator().manual_seed(seed), []
+    for component, weight in zip(mixture.components, predictive.weights.tolist(), strict=True):
+        count, outputs = max(1, _WIDTH // len(mixture.components)), mixture.outputs
         noise = torch.randn(count // outputs + 1, outputs, component.width, generator=generator, dtype=torch.float64)
         steps = component.curvature.perturbations(noise, component.prior_precision)
-        steps = (steps - steps.mean(1, keepdim=True) if readout.task.coupled else steps).flatten(0, 1)
+        steps = (steps - steps.mean(1, keepdim=True) if predictive.likelihood.coupled else steps).flatten(0, 1)
         chosen = steps[torch.randperm(len(steps), generator=generator)[:count]].T * weight**0.5
-        found.append(chosen.to(gaussians.like.dtype).to(gaussians.like.device))
+        found.append(chosen.to(mixture.like.dtype).to(mixture.like.device))
     return found
 
 
-def _doubt(readout: Readout, moments: Moments) -> Tensor:
+def _doubt(predictive: Predictive, moments: Moments) -> Tensor:
     """Return (B,): a regression's epistemic variance, or else one less the margin between the two likeliest answers.
 
     For labels the posteriors are left out: those from a few rows are so wide that only outliers would be picked.
     """
-    task, draws = readout.task, readout.draws(moments)
-    if not task.discrete:
-        return task.log_epistemic(task.summarise(draws, readout.weights)).exp()
-    fields = task.summarise(draws.plain(), readout.weights)
-    probs = fields["probs"]
-    pairs = torch.stack([probs, 1 - probs], dim=-1) if fields["labels"].ndim > 1 else probs[:, None]
+    likelihood, draws = predictive.likelihood, predictive.draws(moments)
+    if not likelihood.discrete:
+        return likelihood.log_epistemic(likelihood.summarise(draws, predictive.weights)).exp()
+    fields = likelihood.summarise(draws.plain(), predictive.weights)
+    probs = fields.probs
+    pairs = torch.stack([probs, 1 - probs], dim=-1) if fields.labels.ndim > 1 else probs[:, None]
     first, second = pairs.topk(2).values.unbind(-1)
     return (1 - first + second).mean(1)
 
 
-def _described(readout: Readout, seen: Seen, directions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _described(predictive: Predictive, table: FeatureTable, directions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Return each example's mean doubt, and its features along `directions`, averaged by their positions' doubts."""
-    like, (examples, positions) = directions[0], seen.counted.shape
-    doubts = concatenated(readout.each_chunk(lambda _, moments: _doubt(readout, moments), seen.features)).cpu().float()
-    doubts = doubts.clamp(min=1e-30).where(seen.counted.flatten(), 0).view(examples, positions)
+    like, (examples, positions) = directions[0], table.counted.shape
+    doubts = concatenated(_doubt(predictive, moments) for _, moments in predictive.chunks(table)).cpu().float()
+    doubts = doubts.clamp(min=1e-30).where(table.counted.flatten(), 0).view(examples, positions)
     shares = (doubts / doubts.sum(1, keepdim=True)).flatten()
     points = torch.zeros(examples, sum(d.shape[1] for d in directions))
-    for rows in chunks(seen.rows, 4096):
+    for rows in chunks(table.rows, 4096):
         assert isinstance(rows, Tensor)
-        own = [found.phi(rows, like.dtype, like.device) @ d for found, d in zip(seen.features, directions, strict=True)]
+        own = [found.phi(rows, like.dtype, like.device) @ d for found, d in zip(table.members, directions, strict=True)]
         points.index_add_(0, rows // positions, torch.cat(own, dim=1).cpu().float() * shares[rows, None])
-    return doubts.sum(1) / seen.counted.sum(1), points
+    return doubts.sum(1) / table.counted.sum(1), points
 
 
 def _most_in_doubt(kept: RowBuffers, room: int) -> dict[str, Tensor]:

@@ -12,21 +12,20 @@ from torch import nn
 
 from ..base import checks
 from ..base.nested import is_array, leaves, to_tensor
-from ..base.randomness import borrowed_randomness
 from ..base.rows import sampled
+from ..base.settings import borrowed_randomness
 from ..data.calls import target_tensor
 from ..data.schema import Schema
-from ..ensemble import ProbabilisticEnsemble, parts_of
+from ..ensemble import ProbabilisticEnsemble
 from ..extract.model import WrappedModel
+from ..extract.models import Models
 from ..passes import fit
-from ..passes.held_out import calibrate, read_held_out
-from ..passes.row_weights import auel_weights
-from ..passes.runner import Runner
-from ..predictive.scaling import Recipe
-from ..state import arguments
-from ..state.records import MemberState, State
+from ..passes import options as arguments
+from ..passes.held_out import read_held_out
+from ..passes.state import MemberState, State, parts_of
 from .checkpoints import Checkpoints
 from .indexed import Indexed
+from .row_weights import auel_weights, indexed
 from .trainer import Train, Trainer, check_reusable, run_trainer
 
 
@@ -73,56 +72,57 @@ def train_auel(
         raise ValueError("train_auel trains one whole model at a time, so it takes neither backbone= nor member_axis=.")
     check_reusable(val_data)
     # Stand-ins for the members let every option be checked before anything is trained.
-    runner, blank = parts_of(ProbabilisticEnsemble.from_models([nn.Identity() for _ in range(n_members)], **options))
+    models, blank = parts_of(ProbabilisticEnsemble.from_models([nn.Identity() for _ in range(n_members)], **options))
     if isinstance(train_data, tuple):
         blank = replace(
             blank, options=replace(blank.options, columns=Schema().completed(train_data[:-1], train_data[-1:]))
         )
-    data, seed = runner.indexed(blank, train_data, "train_data"), blank.options.seed
+    data, seed = indexed(models, blank, train_data, "train_data"), blank.options.seed
     settings: dict[str, Any] = {"a": a, "seed": seed, "rows": len(data.dataset), "batch_size": data.batch_size}
     settings |= {"epochs": epochs, "learning_rate": learning_rate, "structure": blank.options.structure}
-    runner, state, checkpoints = replace(runner, sources=()), replace(blank, members=()), None
+    models, state, checkpoints = replace(models, sources=()), replace(blank, members=()), None
 
     for index, member in enumerate(blank.members):
         with borrowed_randomness(1000 * seed + index):
-            runner = _with_model(runner, make_model(), device, blank.options.variance)
-            source = runner.sources[index]
+            models = _with_model(models, make_model(), device, blank.options.variance)
+            source = models.sources[index]
             if checkpoint_dir is not None and checkpoints is None:
-                checkpoints = Checkpoints(checkpoint_dir, settings, *_first_batch(runner, state, data))
+                checkpoints = Checkpoints(checkpoint_dir, settings, *_first_batch(models, state, data))
             if not (checkpoints and checkpoints.restore(index, source.given)):
-                probed = _probe(runner, state, member, data, val_data)
+                probed = _probe(models, state, member, data, val_data)
                 # The ensemble must be for the task whose loss trains it, whatever a shuffled batch suggests later.
-                state = state.for_task(probed.fitted.task.name)
+                state = state.for_task(probed.fitted.likelihood.name)
                 with borrowed_randomness(seed):
-                    weights = auel_weights(runner, state, data, a) if index and a else torch.ones(len(data.dataset))
-                trainer = train or Trainer(runner, probed, val_data, learning_rate, epochs, 2000, 10)
+                    weights = auel_weights(models, state, data, a) if index and a else torch.ones(len(data.dataset))
+                trainer = train or Trainer(models, probed, val_data, learning_rate, epochs, 2000, 10)
                 run_trainer(
                     trainer,
                     source.given,
-                    data.for_training(weights, replace(runner.expected(blank), signature=source.signature)),
+                    data.for_training(weights, replace(models.adapter(blank.spec), signature=source.signature)),
                 )
             with borrowed_randomness(seed):
-                state = fit.add(runner, state, member, data.as_given())
-            state = state.for_task(state.fitted.task.name)
+                state = fit.add(models, state, member, data.as_given())
+            state = state.for_task(state.fitted.likelihood.name)
             if checkpoints:
                 checkpoints.save(index, source.given)
     with borrowed_randomness(seed):
         state = state.weighted(blank.weights)
         if state.shares_noise and len(blank.weights.unique()) > 1:
-            state = fit.fit(runner, state, data.as_given())
-        return ProbabilisticEnsemble(runner, calibrate(runner, state, val_data, Recipe()))
+            state = fit.fit(models, state, data.as_given())
+        pe = ProbabilisticEnsemble(models, state)
+        return pe if val_data is None else pe.calibrate(val_data)
 
 
-def _with_model(runner: Runner, model: nn.Module, device: torch.device | str | None, variance: str | None) -> Runner:
-    index = len(runner.sources)
+def _with_model(models: Models, model: nn.Module, device: torch.device | str | None, variance: str | None) -> Models:
+    index = len(models.sources)
     arguments.check_model(model, f"Member {index}")
-    if any(model is source.given for source in runner.sources):
+    if any(model is source.given for source in models.sources):
         raise ValueError("make_model returned the same model twice. It must build a fresh one on each call.")
     source = WrappedModel(model if device is None else model.to(device), index, variance)
-    return replace(runner, sources=(*runner.sources, source))
+    return replace(models, sources=(*models.sources, source))
 
 
-def _probe(runner: Runner, state: State, member: MemberState, data: Indexed, val_data: Any) -> State:
+def _probe(models: Models, state: State, member: MemberState, data: Indexed, val_data: Any) -> State:
     """Fit the untrained model alone, which finds its head and task, or refuses it before it is trained.
 
     The first member reads all the data, so that a bad row or an unclear task is found before any training too.
@@ -139,17 +139,17 @@ def _probe(runner: Runner, state: State, member: MemberState, data: Indexed, val
     )
     with borrowed_randomness():
         if state.members:
-            return fit.fit(runner, alone, itertools.islice(data.in_order(), 1))
-        probed = fit.fit(runner, alone, data.as_given())
+            return fit.fit(models, alone, itertools.islice(data.in_order(), 1))
+        probed = fit.fit(models, alone, data.as_given())
         if val_data is not None:
-            read_held_out(runner, probed, val_data, "val_data", calibrating=True, labelled=True)
+            read_held_out(models, probed, val_data, "val_data", labelled=True)
     return probed
 
 
-def _first_batch(runner: Runner, state: State, data: Indexed) -> tuple[str, list[float]]:
+def _first_batch(models: Models, state: State, data: Indexed) -> tuple[str, list[float]]:
     """Return a hash of the targets and a few sums of the inputs, which may differ by rounding, to know the data by."""
     with borrowed_randomness(0):
-        batch = next(replace(runner, progress=False).batches(state, data.in_order(), "train_data"), None)
+        batch = next(replace(models, progress=False).batches(state.spec, data.in_order(), "train_data"), None)
     targets = None if batch is None else target_tensor(batch.targets)
     inputs = [to_tensor(leaf).cpu().to_dense() for leaf in leaves(batch and batch.call) if is_array(leaf)]
     values = torch.cat([torch.zeros(1), *(tensor.flatten().float().nan_to_num() for tensor in inputs)]).double()

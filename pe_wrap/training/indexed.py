@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from ..base import checks
 from ..base.nested import is_array, map_leaves, tensors, to_tensor
-from ..base.randomness import borrowed_randomness
+from ..base.settings import borrowed_randomness
 from ..data.arguments import DataAdapter, Kind, count_rows
 from ..data.calls import TARGET_KEYS, Collate, targets_in
 from ..data.schema import Schema, aligned

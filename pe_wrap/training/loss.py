@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ..base import checks
 from ..base.nested import to_tensor
-from ..base.precision import at_least_float32
 from ..base.rows import IGNORED
-from ..tasks import TASKS
-from ..tasks.targets import squeezed
+from ..base.settings import at_least_float32
+from ..laplace import LIKELIHOODS
+from ..laplace.likelihood import squeezed
 
 
 def auel_loss(
@@ -31,7 +31,7 @@ def auel_loss(
     # The outputs' device may have no float64.
     targets = targets.to(at_least_float32(outputs.dtype)) if targets.is_floating_point() else targets
     targets = targets.to(outputs.device)
-    task, weights = checks.choice("task", task, TASKS), torch.as_tensor(weights)
+    task, weights = checks.choice("task", task, LIKELIHOODS), torch.as_tensor(weights)
     if task == "classification" or (task == "binary" and outputs.numel() == 2 * targets.numel()):
         return _weighted_mean(*_cross_entropy(outputs, targets, class_dim), weights)
     if task != "regression":

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from ..base import checks
-from ..base.randomness import borrowed_randomness
-from ..ensemble import ProbabilisticEnsemble, parts_of
+from ..base.settings import borrowed_randomness
+from ..ensemble import ProbabilisticEnsemble, calibrated_like
 from ..extract.model import wrap_models
 from ..passes.fit import fit
-from ..passes.held_out import calibrate
-from ..passes.row_weights import assignment_weights
+from ..passes.state import parts_of
+from .row_weights import assignment_weights, indexed
 from .trainer import Train, Trainer, check_reusable, run_trainer
 
 
@@ -39,29 +39,30 @@ def refine_members(
         epochs: For the default trainer. If None, enough for 200 steps.
         learning_rate: For the default trainer.
     """
-    runner, state = parts_of(pe)
+    models, state = parts_of(pe)
     count, seed = len(state.members), state.options.seed
     top = max(1, count // 2) if top is None else checks.integer("top", top, 1, count)
     epochs = None if epochs is None else checks.integer("epochs", epochs, 1)
     learning_rate = checks.number("learning_rate", learning_rate, 0)
-    if runner.processes.is_shared:
+    if models.processes.is_shared:
         raise ValueError("refine_members runs in one process, and this ensemble has a process_group.")
     if state.options.backbone or state.options.member_axis is not None:
         raise ValueError("refine_members trains each member apart, and these share a backbone or a module.")
     check_reusable(val_data)
-    data = runner.indexed(state, train_data, "train_data")
+    data = indexed(models, state, train_data, "train_data")
     with borrowed_randomness(seed):
-        weights = assignment_weights(runner, state, data, top)
+        weights = assignment_weights(models, state, data, top)
     copies = replace(
-        runner, sources=wrap_models((copy.deepcopy(s.model) for s in runner.sources), state.options.variance, None)
+        models, sources=wrap_models((copy.deepcopy(s.model) for s in models.sources), state.options.variance, None)
     )
-    for index, (source, member) in enumerate(zip(copies.of(state), state.members, strict=True)):
+    for index, member in enumerate(state.members):
+        source = copies.sources[member.source]
         default = Trainer(copies, replace(state, members=(member,)), val_data, learning_rate, epochs, 200, 1, True)
         judged = data.in_order() if val_data is None else val_data
         with borrowed_randomness(seed):
             before = default.loss_on(judged, source.model)
         with borrowed_randomness(1000 * seed + index):
-            loader = data.for_training(weights[index], replace(runner.expected(state), signature=source.signature))
+            loader = data.for_training(weights[index], replace(models.adapter(state.spec), signature=source.signature))
             run_trainer(train or default, source.model, loader)
             after = default.loss_on(judged, source.model)
         if not after <= before + 0.1 * abs(before) + 0.01:
@@ -71,7 +72,4 @@ def refine_members(
             )
     with borrowed_randomness(seed):
         refined = fit(copies, state, data.as_given())
-        refined = calibrate(
-            copies, refined, val_data, state.applied.recipe, labelled=True, early_exit=state.exits_early
-        )
-        return ProbabilisticEnsemble(copies, refined)
+        return ProbabilisticEnsemble(copies, calibrated_like(state, copies, refined, val_data, labelled=True))

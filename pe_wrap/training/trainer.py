@@ -16,9 +16,9 @@ from ..base.nested import common_length
 from ..base.progress import with_progress
 from ..data.calls import Call, target_tensor
 from ..extract.borrowing import unwrap
+from ..extract.models import Models
 from ..extract.outputs import VARIANCE_FORMS, follow, mean_and_noise
-from ..passes.runner import Runner
-from ..state.records import State
+from ..passes.state import State
 from .loss import auel_loss, regression_mean
 
 Train = Callable[[nn.Module, DataLoader[Any]], Any]
@@ -34,7 +34,7 @@ _UNDO_LINK = {
 class Trainer:
     """Trains the one member of `probed`, a state that knows the model's head and task."""
 
-    runner: Runner
+    models: Models
     probed: State
     val_data: Any
     learning_rate: float
@@ -46,7 +46,7 @@ class Trainer:
     """Whether the weights that it starts from compete with those of its epochs."""
 
     def __call__(self, model: nn.Module, loader: DataLoader[Any]) -> None:
-        label = self.runner.of(self.probed)[0].label
+        label = self.models.sources[self.probed.members[0].source].label
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not parameters or not len(loader):
             raise ValueError(f"{label} cannot be trained: it needs a batch of data and a parameter with requires_grad.")
@@ -57,7 +57,7 @@ class Trainer:
         if self.trained and self.val_data is not None:
             best_loss, best_epoch = self.loss_on(self.val_data, model), -1
             best_state = copy.deepcopy(model.state_dict())
-        for epoch in with_progress(range(epochs), label, epochs, self.runner.progress):
+        for epoch in with_progress(range(epochs), label, epochs, self.models.progress):
             model.train()
             losses = []
             for inputs, targets, weights in loader:
@@ -88,22 +88,22 @@ class Trainer:
         """Return the mean loss over `data`."""
         model.eval()
         losses, rows = [], 0
-        for batch in replace(self.runner, progress=False).batches(self.probed, data, "val_data"):
+        for batch in replace(self.models, progress=False).batches(self.probed.spec, data, "val_data"):
             size = common_length(target_tensor(batch.targets)) or 1
             losses.append(size * self._loss(batch.call, batch.targets, torch.ones(size)))
             rows += size
         return torch.stack(losses).sum().item() / rows if rows else math.inf
 
     def _as_fitted(self, call: Call, targets: Any) -> tuple[Call, Any]:
-        """Read a language model's labels as `Runner.batches` does."""
-        language, options = self.runner.sources[0].language, self.probed.options
+        """Read a language model's labels as `Models.batches` does."""
+        language, options = self.models.sources[0].language, self.probed.options
         call = language.with_decoder_inputs(call, targets, options.ignore_index)
         return call, language.aligned(call, targets, options.ignore_index, options.columns.shifts)[0]
 
     def _loss(self, call: Call, targets: Any, weights: Tensor) -> Tensor:
-        source, head = self.runner.of(self.probed)[0], self.probed.members[0].fitted.head
+        source, head = self.models.sources[self.probed.members[0].source], self.probed.members[0].fitted.head
         if (
-            values := target_tensor(targets, self.probed.options.ignore_index, self.probed.fitted.task.discrete)
+            values := target_tensor(targets, self.probed.options.ignore_index, self.probed.fitted.likelihood.discrete)
         ) is None:
             raise ValueError("Training needs targets. Give (inputs, targets) batches, or pass unpack=.")
         output, _ = source.call(call, head.input_options, nullcontext)
@@ -119,7 +119,7 @@ class Trainer:
         result = _UNDO_LINK[head.link](result) if head.link in _UNDO_LINK else result
         result = result[None] if result.ndim < head.ndim else result
         result = result if head.axis else result[..., None]
-        return auel_loss(result, values, weights, task=self.probed.fitted.task.name, class_dim=head.axis)
+        return auel_loss(result, values, weights, task=self.probed.fitted.likelihood.name, class_dim=head.axis)
 
 
 def run_trainer(train: Train, model: nn.Module, loader: DataLoader[Any]) -> None:

@@ -1,0 +1,178 @@
+"""Moves the probabilities to other class priors, given or estimated by EM (Saerens et al., 2002)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base import checks
+from ..base.fields import Fields
+from ..base.settings import computing, without_autocast
+from ..calibration.predictive import Predictive
+from ..data.labels import categories_of
+from ..extract.models import Models
+from ..passes.held_out import HeldOut, read_unlabelled
+from ..passes.notes import listed
+from ..passes.state import Section, State
+
+_SMALLEST = 1e-9
+"""What a share of 0 counts as, so that the class can come back."""
+_ROUNDS = 500
+_BAR = 3.0
+"""The standard errors by which rows must be more novel than their classes explain, to be refused."""
+
+
+@dataclass(frozen=True)
+class ClassPriors(Section):
+    """The shares of the columns of `probs`, and how novel each class's held-out rows were."""
+
+    held_out: Tensor
+    """The mean probabilities on those rows."""
+    assumed: Tensor
+    """The same, until `adapt_shares` moves them."""
+    novelty: Tensor
+    """The mean rank of the rows with each class or label."""
+    rows: Tensor
+    """How many independent rows those were: none, once rows without labels have set the ranks."""
+
+    def notes(self, state: State) -> Iterable[str]:
+        return () if self.assumed.equal(self.held_out) else [f"class shares {listed(self.assumed, '.2f')}"]
+
+
+def fit_class_priors(held_out: HeldOut) -> HeldOut:
+    """A class without a held-out row is taken to be as novel as the rest."""
+    likelihood, (fields, targets, _, independent) = held_out.state.fitted.likelihood, held_out.answers
+    if targets is None or not (likelihood.discrete and likelihood.dense):
+        earlier = held_out.earlier.section(ClassPriors)  # Its classes' novelty was measured in other ranks.
+        return held_out.with_section(earlier and replace(earlier, rows=0 * earlier.rows))
+    targets = targets.double()
+    targets = torch.cat([1 - targets, targets], dim=1) if likelihood.name == "binary" else targets.nan_to_num()
+    probs, ranks, rows = fields.probs, fields.novelty, targets.sum(0)
+    # One imagined row for each class keeps those that the rows happen to lack from seeming impossible.
+    shares = (probs.sum(0) + 1) / (len(probs) + (probs.shape[1] if likelihood.coupled else 2))
+    novelty = (ranks @ targets + 1e-3 * ranks.mean()) / (rows + 1e-3)
+    return held_out.with_section(ClassPriors(shares, shares, novelty, rows * min(1, independent / len(ranks))))
+
+
+def class_shares(state: State) -> Tensor:
+    """Return the shares that the probabilities assume."""
+    return _priors(state).assumed
+
+
+def adapt_shares(models: Models, state: State, data: Any, shares: Any) -> State:
+    """Move the probabilities to the `shares`, or to those of `data`."""
+    priors = _priors(state)
+    if (data is None) == (shares is None):
+        raise TypeError("Pass either unlabelled rows to estimate the shares from, or shares=.")
+    if data is None:
+        return _moved(state, _checked(state, _in_order(models, state, shares)))
+    # The probabilities were calibrated, and novelty ranked, under the held-out rows' shares.
+    return _moved(state, _estimated(models, _moved(state, priors.held_out), data))
+
+
+def _moved(state: State, shares: Tensor) -> State:
+    """Change the bias by the log of the new shares over the assumed ones."""
+    likelihood, priors, calibration = state.fitted.likelihood, _priors(state), state.applied
+    new = shares.clamp(_SMALLEST, 1 - _SMALLEST)
+    step = new.logit() - priors.assumed.logit() if _is_multilabel(state) else new.log() - priors.assumed.log()
+    step = step.diff() if likelihood.name == "binary" else step
+    moved = replace(state, calibration=replace(calibration, scaling=calibration.scaling.shifted(step)))
+    return moved.with_section(replace(priors, assumed=new))
+
+
+def _is_multilabel(state: State) -> bool:
+    return state.fitted.likelihood.name == "multilabel"
+
+
+def _priors(state: State) -> ClassPriors:
+    if not state.fitted.likelihood.discrete:
+        raise ValueError("Shares are those of classes or labels, and a regression has none. Use adapt.")
+    if not state.fitted.likelihood.dense:
+        raise ValueError(
+            'The shares of a vocabulary\'s classes are not kept. Call calibrate on new rows, or use structure="diag".'
+        )
+    if (priors := state.section(ClassPriors)) is None:
+        raise RuntimeError(
+            "The shares that the probabilities assume are those of labelled held-out rows, which this ensemble has not "
+            "seen or, if it was saved by an earlier release, has not kept. Call calibrate(val_data)."
+        )
+    if not state.applied.options.class_bias:
+        raise RuntimeError(
+            "With class_bias=False the probabilities were not fitted to the held-out rows' shares, so those that they "
+            "assume are unknown. Call calibrate(val_data) without it, and then adapt_shares with those of real use."
+        )
+    return priors
+
+
+def _in_order(models: Models, state: State, shares: Any) -> Any:
+    """Arrange a Series or a mapping by its keys, which are the classes' numbers or their names."""
+    if not hasattr(shares, "keys"):
+        return shares
+    keys, values = list(shares.keys()), [value for _, value in shares.items()]
+    known = models.adapter(state.spec).labels
+    columns = {name: number for names in state.options.columns.targets for number, name in enumerate(names)}
+    numbers = columns or categories_of(shares.keys(), known) or known
+    places = [numbers.get(str(key), key) for key in keys]
+    if set(places) != set(range(len(keys))):
+        raise ValueError(
+            f"The keys of shares must name each class once, by its number or by a name that the ensemble knows; got "
+            f"{checks.brief(keys)}. Or pass a list in the order of the columns of probs."
+        )
+    return [values[places.index(place)] for place in range(len(keys))]
+
+
+def _checked(state: State, shares: Any) -> Tensor:
+    found, count, separate = checks.numbers("shares", shares), len(_priors(state).assumed), _is_multilabel(state)
+    if found.shape != (count,):
+        raise ValueError(f"shares needs one entry for each of the {count} columns of probs; got {tuple(found.shape)}.")
+    if not (found.isfinite().all() and (found >= 0).all() and ((found <= 1).all() if separate else found.sum() > 0)):
+        rule = "lie between 0 and 1, as each label's own rate" if separate else "be finite, not negative and not all 0"
+        raise ValueError(f"shares must {rule}; got {checks.brief(found.tolist())}.")
+    return found if separate else found / found.sum()
+
+
+def _estimated(models: Models, state: State, data: Any) -> Tensor:
+    priors, separate = _priors(state), _is_multilabel(state)
+    if not priors.rows.any():
+        raise RuntimeError(
+            "Novelty was last ranked on rows without labels, so it cannot tell whether only the shares have changed. "
+            "Call calibrate(val_data) with labels, or pass shares= if you know them."
+        )
+    sample = read_unlabelled(models, state, data, "data")
+    with computing(), without_autocast(models.device):
+        predictive = Predictive(sample.mixture, state.weights, state.applied)
+        fields = Fields.joined(predictive.summarise(moments) for _, moments in predictive.split(sample.moments))
+    probs, novelty = fields.probs.cpu().double(), fields.novelty.cpu().double()
+    # A label is a pair of classes. The last axis holds the classes that exclude each other.
+    probs, assumed = (torch.stack([1 - t, t], dim=-1) if separate else t[..., None, :] for t in (probs, priors.assumed))
+    likelihoods, found, classes = probs / assumed, assumed, assumed.shape[-1]
+    for _ in range(_ROUNDS):
+        totals = found * torch.einsum("bgc,bg->gc", likelihoods, 1 / torch.einsum("bgc,gc->bg", likelihoods, found))
+        before, found = found, (totals + 1) / (len(probs) + classes)  # The prior is worth one row a class.
+        if (found - before).abs().max() < 1e-6:
+            break
+    shares = found[:, 1] if separate else found[0]
+
+    expected, noise = _usual_novelty(priors, shares, separate)
+    # A rank has the variance 1/12. The positions of one example are not independent.
+    error = ((noise + 1 / (len(sample.lengths) or len(probs))) / 12) ** 0.5
+    if (mean := float(novelty.mean())) > expected + max(_BAR * error, 0.03):
+        raise ValueError(
+            f"These rows have a mean novelty of {mean:.2f}, where a change of the classes' shares alone would give "
+            f"about {expected:.2f}. So the inputs have shifted too, and an estimate of the shares would do harm. Label "
+            "some rows and call adapt, or pass shares= if you know them."
+        )
+    return shares
+
+
+def _usual_novelty(priors: ClassPriors, shares: Tensor, separate: bool) -> tuple[float, float]:
+    """Return the mean rank of held-out rows mixed in these shares, and its variance over that of one rank."""
+    rows = priors.rows.clamp(min=1)
+    if not separate:
+        return float(shares @ priors.novelty), float((shares.square() / rows).sum())
+    # All rows have the mean rank ½, and each label's change is taken to add its own effect.
+    weights = (shares - priors.held_out) / (1 - priors.held_out)
+    noise = (weights.square() * (1 - priors.held_out) / rows).sum() + priors.held_out.sum() / rows.sum()
+    return 0.5 + float(weights @ (priors.novelty - 0.5)), float(noise)

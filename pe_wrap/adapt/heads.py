@@ -1,0 +1,210 @@
+"""Learns from new labelled rows in one pass: the heads move, their posteriors narrow, and the signals take them in."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..base.checks import warn
+from ..base.rows import ALL, are_outliers
+from ..base.settings import CPU, computing, without_autocast
+from ..base.table import FeatureTable, MemberFeatures
+from ..calibration.records import Scaling
+from ..calibration.sample import CalibrationSet
+from ..data.overlap import RowSketch
+from ..extract.models import Models
+from ..extract.tables import extract
+from ..laplace import Likelihood
+from ..laplace.mixture import Moments
+from ..laplace.vocabulary import MOST_DENSE
+from ..ood.density import layer_pieces
+from ..passes.folds import FOLDS, Split, fold_set, out_of_fold, whole_examples
+from ..passes.held_out import MIN_ROWS, HeldOut, Reading, calibrate, warn_of_overlap
+from ..passes.state import MemberFit, Section, State
+from .head_change import NewRows, fit_changes
+
+_MOST_ROWS, _FEWEST_ROWS, _ROW_ENTRIES = 20_000, 5_000, 2**23
+"""The rows that a head learns from: fewer, the more outputs and features it has."""
+_JUDGES = 1000
+"""Once so many examples have been predicted from the others, no further fifth is."""
+_OLD_PER_NEW = 4
+"""In the density the old rows count at most so much for each new one, or else new rows would stay far from them."""
+_OUTLIER = 10
+"""A row is left out if its φ is so many times as long as the 98th percentile."""
+
+
+@dataclass(frozen=True)
+class Adaptation(Section):
+    """What `adapt` has done. The errors are rates, or a regression's root mean squares, on the latest call's rows."""
+
+    of_calibration = False
+
+    rows: int
+    """Those of all calls."""
+    error_before: float
+    error_after: float
+    """In cross-validation."""
+
+    def notes(self, state: State) -> Iterable[str]:
+        if state.fitted.likelihood.discrete:
+            errors = f"error {self.error_before:.1%} → {self.error_after:.1%}"
+        else:
+            errors = f"RMSE {self.error_before:.3g} → {self.error_after:.3g}"
+        yield f"adapted on {self.rows:,} rows ({errors} in cross-validation)"
+
+
+class _Rows(NamedTuple):
+    """What one member sees of the rows that are learnt from, in float64 on the CPU."""
+
+    phi: Tensor
+    mean: Tensor
+    """With any earlier change."""
+    variance: Tensor | None
+    layers: Tensor
+
+
+def adapt(models: Models, state: State, data: Any) -> HeldOut:
+    """Return the state after `data`, calibrated on its rows out of fold."""
+    if not state.fitted.likelihood.dense and state.first_head.outputs > MOST_DENSE:
+        raise ValueError(
+            f"adapt takes a vocabulary of at most {MOST_DENSE:,} classes; got {state.first_head.outputs:,}. "
+            "Call calibrate on rows of the new kind, or fine-tune the model and wrap it again."
+        )
+    sketch, seed, batches = RowSketch(), state.options.seed, models.batches(state.spec, data, "data")
+    with extract(models, state.spec, batches, labelled=True, everyone=True, sketch=sketch) as stream:
+        tables = whole_examples(stream, seed, models.processes)
+    sketch.merge(models.processes.gather)
+    examples, count = sum(len(table.examples) for table in tables), sum(len(table.rows) for table in tables)
+    if examples < FOLDS or count < MIN_ROWS:
+        raise ValueError(
+            f"data has {count} labelled rows in {examples} examples, and adapting needs at least {MIN_ROWS} in "
+            f"{FOLDS}; a few hundred are better. If it is an iterator, it may have been used up."
+        )
+
+    generator, before = torch.Generator().manual_seed(seed), state.applied
+    judged = min(FOLDS, math.ceil(FOLDS * _JUDGES / examples))
+    with models.processes.together(), computing(), without_autocast(CPU), without_autocast(models.device):
+        split = Split.of(_without_outliers(tables), generator, bool(sketch.varied))
+        rows, folds_of_rows = _learnt_from(state, split, count, generator)
+        used = folds_of_rows != torch.tensor([*range(judged), -1])[:, None]  # The last fit uses all, and is kept.
+        *siblings, final = _fitted(state, rows, used)
+        folds = out_of_fold(split, siblings, models.device)
+        mixture = state.mixture(models.device, state.fitted.likelihood.prior_factor)
+        unadapted = fold_set(mixture, split.where(lambda fold: fold < judged), seed, share=1 / FOLDS)
+        assert unadapted is not None
+
+    # The heads' change holds any bias that the rows call for. A second one would unlearn a label that they lack.
+    options, kept = replace(before.options, class_bias=False), before.scaling if before.labelled else None
+    held_out = calibrate(models, Reading(final, folds, shaped="mixture"), options, kept=kept)
+    warn_of_overlap(sketch, state, "data", changed_heads=True)
+    after = replace(held_out.state.applied, options=before.options)
+    earlier = state.section(Adaptation)
+    with without_autocast(CPU):
+        adaptation = Adaptation(
+            rows=rows.size + (earlier.rows if earlier else 0),
+            error_before=_error([unadapted], state.weights, before.scaling),
+            error_after=_error([fold.rows for fold in folds], state.weights, after.scaling),
+        )
+    adapted = replace(held_out.state, calibration=after, fit=state.fitted.having_used("adapt", sketch))
+    return held_out._replace(state=adapted).with_section(adaptation)
+
+
+def _without_outliers(tables: Sequence[FeatureTable]) -> Sequence[FeatureTable]:
+    """One row with a code such as −9999 among its inputs would outweigh all others."""
+
+    def lengths_in(member: MemberFeatures, rows: Tensor) -> Tensor:
+        return torch.cat([member.phi(some, torch.float64, CPU).norm(dim=1) for some in rows.split(4096)])
+
+    lengths = [torch.stack([lengths_in(member, table.rows) for member in table.members], dim=1) for table in tables]
+    outliers = are_outliers(torch.cat(lengths), _OUTLIER)
+    if outliers.any():
+        warn(
+            f"Left out {int(outliers.sum()):,} of the rows of data, whose features are over {_OUTLIER} times as large "
+            "as the others'. Check their inputs for slips, and for codes of missing values."
+        )
+    parts = zip(tables, outliers.split([len(own) for own in lengths]), strict=True)
+    return [table._replace(mask=table.counted.masked_scatter(table.counted, ~own)) for table, own in parts]
+
+
+def _learnt_from(state: State, split: Split, count: int, generator: torch.Generator) -> tuple[FeatureTable, Tensor]:
+    """Draw the rows that the heads learn from out of so many, and return each one's fold too."""
+    size = state.first_head.outputs + max(member.fitted.component.width for member in state.members)
+    share = min(_MOST_ROWS, max(_FEWEST_ROWS, _ROW_ENTRIES // size)) / count
+    tables, folds = [], []
+    for table, own in zip(split.tables, split.folds, strict=True):
+        chosen = torch.rand(len(table.rows), generator=generator) < share
+        tables.append(table.of_rows(table.rows[chosen]))
+        folds.append(own[table.owners[chosen]])
+    return FeatureTable.joined(tables), torch.cat(folds)
+
+
+def _fitted(state: State, table: FeatureTable, used: Tensor) -> list[State]:
+    """Return a state for each line of `used`, which marks the rows that it learns from."""
+    assert table.targets is not None
+    likelihood, targets, fits = state.fitted.likelihood, table.targets.double(), []
+    for index, (member, features) in enumerate(zip(state.members, table.members, strict=True)):
+        phi = features.phi(ALL, torch.float64, CPU)
+        rows = _Rows(
+            phi=phi,
+            mean=member.fitted.component.mean(features.logits.cpu().double(), phi),
+            variance=None if features.variance is None else features.variance.cpu().double(),
+            layers=torch.cat(layer_pieces(features.earlier(ALL), features.inputs(ALL)), dim=1).cpu().double(),
+        )
+        changes = _changes(likelihood, member.fitted, rows, targets, used, state.applied.scaling, index)
+        updated = (_updated(likelihood, member.fitted, rows, targets, *fit) for fit in zip(changes, used, strict=True))
+        fits.append([replace(member, learnt=own) for own in updated])
+    return [replace(state, members=members) for members in zip(*fits, strict=True)]
+
+
+def _changes(
+    likelihood: Likelihood, fit: MemberFit, rows: _Rows, targets: Tensor, used: Tensor, scaling: Scaling, index: int
+) -> Tensor:
+    """Fit from the member's own calibrated outputs, and return changes of its outputs as they are."""
+    temperature = scaling.own_temperature(index)
+    outputs = rows.mean / temperature + (0 if scaling.bias is None else scaling.bias)
+    moments = fit.component.curvature.input_moments(len(fit.component.scale))
+    return temperature * fit_changes(
+        likelihood, NewRows(rows.phi, outputs, rows.variance, targets, used), moments, fit.head.has_bias
+    )
+
+
+def _updated(
+    likelihood: Likelihood, fit: MemberFit, rows: _Rows, targets: Tensor, change: Tensor, used: Tensor
+) -> MemberFit:
+    """Return a member that has taken in the `used` rows.
+
+    They weigh as much as all rows, or those that were left out would seem more novel than later ones will.
+    """
+    count, weight = len(used), len(used) / max(1, int(used.sum()))
+    component, phi, targets = fit.component, rows.phi[used], targets[used]
+    mean = rows.mean[used] + phi @ change.T
+    d, u = likelihood.hessian(mean, None if rows.variance is None else rows.variance[used])
+    if not likelihood.discrete:
+        # The noise is what is left of the errors, but no less than what changing the head removed.
+        errors = torch.cat([mean - targets, rows.mean[used] - targets]).square() * d.repeat(2, 1)
+        d = d / errors.nanmean(0).nan_to_num(1.0).clamp(min=1e-30)
+    scale = component.scale * weight**0.5
+    d, u = d * scale.square() * ~targets.isnan(), None if u is None else u * scale
+    old = min(fit.rows, max(_OLD_PER_NEW * count, sum(component.density.widths))) / weight
+    component = replace(
+        component,
+        curvature=component.curvature.with_rows(phi, d, u, fit.rows / weight),
+        density=component.density.with_rows(
+            rows.layers[used], likelihood.memberships(mean), fit.rows, counted_as=old, total=fit.rows + count
+        ),
+        change=change if component.change is None else change + component.change,
+    )
+    return replace(fit, component=component, rows=fit.rows + count)
+
+
+def _error(sets: Sequence[CalibrationSet], weights: Tensor, scaling: Scaling) -> float:
+    """Return the error rate, or a regression's root mean squared error."""
+    likelihood = sets[0].mixture.likelihood
+    moments = Moments.joined([own.moments.without_roots() for own in sets])
+    targets = torch.cat([own.targets for own in sets if own.targets is not None])
+    outputs = likelihood.output(scaling(moments.plain()), weights.to(moments.mean.dtype).to(moments.mean.device))
+    error = float(likelihood.errors(outputs, targets).cpu().double().nanmean())
+    return error if likelihood.discrete else error**0.5

@@ -1,0 +1,84 @@
+"""What the likelihoods of labels share: their integration points, and the split of entropy."""
+
+import torch
+from torch import Tensor
+
+from ..base.fields import Fields
+from .likelihood import Likelihood
+
+MAX_DRAWS = 2**16
+_MAX_ENTRIES = 2**24
+"""The most that a user's number of points, times the number of outputs, may be."""
+
+
+class Discrete(Likelihood):
+    discrete = True
+    # A wider prior adds variance only where the training features never pointed, which costs held-out rows little.
+    prior_factor = 0.01
+
+    def count_draws(self, outputs: int, given: int | None) -> int:
+        """Return `given`, or else 40, or the 2C that whitening needs, but no more than keeps S·C under 2¹⁸."""
+        outputs = self.drawn(outputs)
+        if given is None:
+            return max(40, min(2 * outputs, 2**18 // outputs)) if self.coupled else 40
+        if given > (most := max(40, _MAX_ENTRIES // outputs)):
+            raise ValueError(f"With {outputs:,} outputs, draws_per_member can be at most {most:,}; got {given:,}.")
+        return given
+
+    def log_epistemic(self, fields: Fields) -> Tensor:
+        """The epistemic term is a difference of entropies. The floors keep its rounding error from being ranked."""
+        signal = torch.maximum(fields.epistemic, 1e-3 * fields.total)
+        return ((signal if signal.ndim < fields.probs.ndim else signal.sum(-1)) + 1e-6).log()
+
+
+def p_log_p(probs: Tensor) -> Tensor:
+    """Return p log p, with 0 at 0."""
+    # A clamp and not a sum: the ONNX optimiser drops the addition of a tiny number.
+    return probs * probs.clamp(min=torch.finfo(torch.float32).tiny).log()
+
+
+def split_entropy(total: Tensor, aleatoric: Tensor, dtype: torch.dtype) -> Fields:
+    """Return the three uncertainties, with the difference taken before any rounding to `dtype`."""
+    epistemic = (total - aleatoric).clamp(min=0).to(dtype)
+    aleatoric = aleatoric.to(dtype)
+    return Fields(total=aleatoric + epistemic, aleatoric=aleatoric, epistemic=epistemic)
+
+
+def separate_points(draws: int) -> Tensor:
+    """Return (1, S/2): the positive half of evenly spaced quantiles of a normal, scaled to unit variance."""
+    half = (draws + 1) // 2
+    return _unit_variance(torch.special.ndtri(0.5 + (torch.arange(half, dtype=torch.float64)[None] + 0.5) / (2 * half)))
+
+
+def joint_points(outputs: int, draws: int, seed: int) -> Tensor:
+    """Return (C, S/2): half of a set of antithetic points for a standard normal.
+
+    Their covariance is exactly the identity if there are at least 2C of them. With fewer, its diagonal is exact.
+    """
+    half = (draws + 1) // 2
+    if half >= 50 * outputs:
+        # Sobol points beat random ones only when they far outnumber the dimensions. With few, they are biased.
+        uniform = torch.quasirandom.SobolEngine(outputs, scramble=True, seed=seed).draw(half, dtype=torch.float64)
+        return _unit_variance(_whitened(torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).T))
+    generator = torch.Generator().manual_seed(seed)
+    points = _whitened(torch.randn(outputs, half, generator=generator, dtype=torch.float64))
+    return _unit_variance(points if half >= outputs else _stratified(points, generator))
+
+
+def _unit_variance(points: Tensor) -> Tensor:
+    return points / points.square().mean(1, keepdim=True).sqrt()
+
+
+def _whitened(points: Tensor) -> Tensor:
+    left, _, right = torch.linalg.svd(points, full_matrices=False)
+    return left @ right
+
+
+def _stratified(points: Tensor, generator: torch.Generator) -> Tensor:
+    """Make a Latin hypercube with the same ranks, so that every class has its share of high and low points.
+
+    Each value is random within its stratum. Midpoints would cut off the tails, which decide a wide softmax.
+    """
+    ranks = points.abs().argsort(1).argsort(1)
+    within = torch.rand(points.shape, generator=generator, dtype=points.dtype).clamp(1e-6, 1 - 1e-6)
+    return torch.special.ndtri(0.5 + (ranks + within) / (2 * points.shape[1])).copysign(points)

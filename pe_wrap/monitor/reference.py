@@ -1,0 +1,178 @@
+"""What a monitor needs of the held-out rows: how many lay above a few cuts of each statistic. S statistics, Q cuts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..laplace import Likelihood
+from ..passes.held_out import HeldOut
+from ..passes.state import Section
+
+LEVELS = (0.0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98, 1.0)
+"""The quantiles near which the cuts lie. The first and the last lie beyond all rows."""
+MAX_OUTPUTS = 256
+SERVED = 1
+"""The column of `losses` that judges the calibrated answers."""
+
+OF_THE_FIT = ("novelty", "signals", "peaks")
+"""The statistics that read the posteriors or what they learnt of ordinary features."""
+OF_THE_MIXTURE = (*OF_THE_FIT, "outputs", "classes", "loss")
+"""Those and the ones that read the members' weights or adapted heads."""
+_SHAPED = {"nothing": (), "fit": OF_THE_FIT, "mixture": OF_THE_MIXTURE}
+
+
+class ExceedanceCounts(NamedTuple):
+    """Statistics of one kind. NaN lies above no cut."""
+
+    cuts: Tensor
+    """(S, Q)."""
+    above: Tensor
+    """(S, Q)."""
+    missing: Tensor
+    """(S,)."""
+    rows: Tensor
+    """()."""
+
+    @classmethod
+    def of(cls, values: Tensor, exact: bool = False) -> "ExceedanceCounts":
+        """Count (rows, S) values. Unless they are `exact`, those that differ by little more than rounding are tied."""
+        values = values.cpu().double().T.contiguous()
+        return cls.at(torch.stack([_cuts(own[own.isfinite()], exact) for own in values]), values.T)
+
+    @classmethod
+    def at(cls, cuts: Tensor, values: Tensor) -> "ExceedanceCounts":
+        """Count them at the given cuts."""
+        above = torch.stack([(values > cut).sum(0) for cut in cuts.T], dim=1)
+        return cls(cuts, above.double(), values.isnan().sum(0).double(), cuts.new_tensor(len(values)))
+
+
+class TableModel(NamedTuple):
+    """One Gaussian over the W columns of ordinary rows. All fields are (W,), but for `slopes`."""
+
+    mean: Tensor
+    slopes: Tensor
+    """(W, W): column j holds the regression of the table's column j on the others."""
+    lowest: Tensor
+    highest: Tensor
+    whole: Tensor
+    """1 if all of a column's values were whole numbers, which may be codes."""
+    commonest: Tensor
+    """The share of rows that had a column's commonest value."""
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "TableModel":
+        """Learn it from (rows, W). A missing cell counts as its column's mean."""
+        known = rows.isfinite()
+        rows = rows.double().where(known, torch.nan)
+        mean = rows.nanmean(0).nan_to_num()
+        centred = (rows - mean).nan_to_num()
+        deviation = centred.square().mean(0).sqrt()
+        inverse = torch.where(deviation > 1e-7 * mean.abs(), 1 / deviation, 0)
+        correlation = (centred * inverse).T @ (centred * inverse) / len(rows)
+        # With few rows for each column, the ridge leaves little but the means.
+        precision = torch.linalg.inv(correlation + len(mean) / len(rows) * torch.eye(len(mean)))
+        slopes = (-precision / precision.diagonal()).fill_diagonal_(0) * inverse[:, None] * deviation
+        filled = rows.where(known, mean)
+        counts = [own.unique(return_counts=True)[1].max() for own in rows.T]
+        whole = (rows.nan_to_num().frac() == 0).all(0).double()
+        return cls(mean, slopes, filled.amin(0), filled.amax(0), whole, torch.stack(counts).double() / len(rows))
+
+    def expected(self, rows: Tensor) -> Tensor:
+        """Return each cell's mean given the others, as a value that its column could have held."""
+        found = self.mean + (rows - self.mean).nan_to_num(0, 0, 0) @ self.slopes
+        found = found.clamp(self.lowest, self.highest)
+        return torch.where(self.whole > 0, found.round(), found)
+
+
+@dataclass(frozen=True)
+class Reference(Section):
+    """The counts by their kind: "novelty", "signals", "peaks", "outputs", "columns" and "loss"."""
+
+    counts: Mapping[str, ExceedanceCounts]
+    shaped: tuple[str, ...]
+    """The kinds whose statistics were fitted to the very rows that were counted."""
+    classes: Tensor | None = None
+    """(C,): how many rows had each class as the likeliest."""
+    table: TableModel | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has counts of more than novelty."""
+        return "outputs" in self.counts
+
+
+def fit_reference(held_out: HeldOut) -> HeldOut:
+    """Count the held-out rows' answers. Without targets, an earlier count of the loss stays."""
+    likelihood, (rows, targets, examples, _) = held_out.state.fitted.likelihood, held_out.answers
+    sets, shaped = [fold.rows for fold in held_out.reading.folds], _SHAPED[held_out.reading.shaped]
+    # Of several fits only the first serves, so only the rows that were held out from it speak for its signals.
+    signals = rows.signals if shaped else rows.signals[: sets[0].size]
+    novelty = rows.novelty if examples.example_novelty is None else examples.example_novelty
+    counts = {
+        "novelty": ExceedanceCounts.of(surprisals(novelty[:, None])),
+        "signals": ExceedanceCounts.of(surprisals(signals)),
+        "outputs": ExceedanceCounts.of(outputs(likelihood, rows.logit_summary)),
+    }
+    if examples.peaks is not None:
+        counts["peaks"] = ExceedanceCounts.of(examples.peaks if shaped else examples.peaks[: len(sets[0].lengths)])
+
+    if targets is not None:
+        found = losses(likelihood, rows.logit_summary, rows.labels, targets)
+        is_right_or_wrong = likelihood.coupled or likelihood.clusters(targets.shape[1]) > 1
+        halves = found.new_full((2, 1), 0.5)
+        counts["loss"] = ExceedanceCounts.at(halves, found) if is_right_or_wrong else ExceedanceCounts.of(found)
+    elif (earlier := held_out.earlier.section(Reference)) and "loss" in earlier.counts:
+        counts["loss"] = earlier.counts["loss"]
+        shaped = (*shaped, "loss") if "loss" in earlier.shaped else shaped
+
+    table = classes = None
+    if held_out.state.applied.columns:
+        cells = torch.cat([own.columns for own in sets if own.columns is not None])
+        counts["columns"], table = ExceedanceCounts.of(cells, exact=True), TableModel.of(cells)
+    if likelihood.coupled and likelihood.dense:
+        classes = rows.logit_summary[:, 0].long().bincount(minlength=held_out.state.first_head.outputs).double()
+    return held_out.with_section(Reference(counts, shaped, classes, table))
+
+
+def outputs(likelihood: Likelihood, summaries: Tensor) -> Tensor:
+    """Return (B, S): by how much a softmax's class leads, or else the outputs themselves."""
+    return summaries[:, 1:2] - summaries[:, 2:] if likelihood.coupled else summaries[:, :MAX_OUTPUTS]
+
+
+def losses(likelihood: Likelihood, summaries: Tensor, labels: Tensor | None, targets: Tensor) -> Tensor:
+    """Return (B, 2): the share of wrong answers before calibration, and among the `labels` that are served.
+
+    A regression has no labels, and gets (B, 1): the size of its errors, by a geometric mean that ignores units.
+    """
+    if labels is None:
+        return (
+            likelihood.errors(summaries.double(), targets.double()).clamp(min=1e-300).log().nanmean(1, True) / 2
+        ).exp()
+    labels = labels.reshape(len(summaries), -1).double()
+    if likelihood.coupled:
+        return (torch.cat([summaries[:, :1], labels], dim=1) != targets.argmax(1, keepdim=True)).double()
+    return torch.stack(
+        [likelihood.errors(own, targets.double()).nanmean(1) for own in (summaries.double(), labels - 0.5)], dim=1
+    )
+
+
+def surprisals(ranks: Tensor) -> Tensor:
+    """Spread out the highest ranks, as far as float32 tells them apart. NaN counts as the highest."""
+    return -torch.log1p(-ranks.cpu().double().nan_to_num(1.0).clamp(max=1 - 1e-7))
+
+
+def _cuts(values: Tensor, exact: bool) -> Tensor:
+    """Cut midway between values that are not tied, so that rounding cannot carry many equal rows across."""
+    ordered = values.sort().values if len(values) else values.new_zeros(1)
+    count = len(ordered)
+    spread = ordered[count * 9 // 10] - ordered[count // 10]
+    noise = 1e-6 * ordered.abs() + 1e-30 if exact else 1e-4 * ordered.abs() + 1e-3 * spread + 1e-12
+    below = (ordered.diff() > noise[1:]).nonzero()[:, 0] + 1
+    first, last = ordered[:1] - 10 * noise[:1], ordered[-1:] + 10 * noise[-1:]
+    if not len(below):
+        return torch.cat([first, last.expand(len(LEVELS) - 1)])
+    chosen = below[(below - count * values.new_tensor(LEVELS[1:-1])[:, None]).abs().argmin(1)]
+    return torch.cat([first, (ordered[chosen - 1] + ordered[chosen]) / 2, last])

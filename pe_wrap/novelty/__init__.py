@@ -1,1 +1,0 @@
-"""Signals that a row is unusual, and their ranks among held-out rows."""

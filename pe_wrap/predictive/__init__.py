@@ -1,1 +1,0 @@
-"""From features to predictions: the mixture, its scaling and calibration, and joint draws."""

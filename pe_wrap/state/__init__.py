@@ -1,1 +1,0 @@
-"""What an ensemble has been told and has learnt, as data alone."""
