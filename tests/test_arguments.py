@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from torch import nn
-from torch.utils.data import StackDataset
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
-from pe_wrap import ProbabilisticEnsemble
+from pe_wrap import ProbabilisticEnsemble, train_auel
 
 from .oracle import assert_close
 from .problems import TASKS, Net, Tagger, mlp, problem, rows, sentences
@@ -82,12 +83,129 @@ def test_targets_are_never_fed_to_an_optional_parameter():
     for targets in (None, np.array(["cat"] * 120), pd.Series(["cat"] * 120)):
         assert_close(pe.predict((X, targets)).probs, model(X).softmax(1))
     assert_close(pe.predict(namedtuple("Pair", "x y")(X, Y)).probs, model(X).softmax(1))
-    assert_close(pe.predict((X, scales[:, 0, 0] - 1)).probs, model(X, scales[:, 0, 0] - 1).softmax(1))
-    for unclear in (X.split(60), (X, Y + 5)):
+    assert_close(pe.predict(X.split(60)).probs, model(X).softmax(1))
+    for unclear in ((X, Y + 5), (X, scales), [X, scales], (X, scales[:, 0, 0] - 1)):
         with pytest.raises(ValueError, match="could be the model's optional 'scale'.*separate arguments"):
             pe.predict(unclear)
     assert_close(pe.predict(X, Y).probs, model(X, Y).softmax(1))
-    assert_close(pe.predict((X, scales)).probs, model(X, scales).softmax(1))
+    assert_close(pe.predict(X, scales).probs, model(X, scales).softmax(1))
+
+
+ROW_FORMS = {
+    "rows and an array": lambda x, y: (list(x), y),
+    "rows and rows": lambda x, y: (list(x), list(y)),
+    "NumPy's rows": lambda x, y: (list(x.numpy()), y.numpy()),
+    "an array and rows": lambda x, y: (x, list(y)),
+    "numbers": lambda x, y: (x.tolist(), y.tolist()),
+}
+
+
+@pytest.mark.parametrize("form", ROW_FORMS.values(), ids=ROW_FORMS)
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_pair_of_rows_is_read_alike_for_any_number_of_them(task, form):
+    """The counts include the numbers of features and of outputs."""
+    model, pe, (x, y) = problem(task).models[0], problem(task).wrap(), rows(task, 9, 1)
+    options = {"task": task, "prior_precision": 1.0}
+    for n in (1, 2, 3, 4, 5, 9):
+        assert_close(pe(form(x[:n], y[:n])), pe(x[:n]))
+        found, expected = (wrap(model, data, **options) for data in (form(x[:n], y[:n]), (x[:n], y[:n])))
+        assert_close(found.predict(X).total, expected.predict(X).total, 1e-3)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 9])
+def test_rows_and_batches_are_read_alike_for_any_number_of_them(n):
+    pe, x, y = own_probs(Scaled(), (X, Y)), X[:n], Y[:n]
+    loader = DataLoader(TensorDataset(x, y), 2)
+    for given in (list(x), tuple(x), list(zip(x, y)), x.split(1), x.split(2), list(loader), tuple(loader), [x, y]):
+        assert_close(pe(given), pe(x))
+
+
+@pytest.mark.parametrize("n", [2, 3, 20])
+def test_a_list_that_the_model_takes_is_never_spread_over_its_parameters(n):
+    class Bags(Scaled):
+        def forward(self, bags, scale=None):
+            return super().forward(torch.stack([bag.mean(0) for bag in bags]), scale)
+
+    model, bags = Bags(), list(X.split(6))
+    pe = own_probs(model, [(bags[:n], Y[:n])], task="classification")
+    for count in (1, 2, 3):
+        assert_close(pe.predict(bags[:count]).probs, model(bags[:count]).softmax(1))
+
+
+def test_a_list_that_could_be_a_pair_or_several_inputs_is_refused_before_a_fit():
+    for targets in (X[:, :2], (X > 0).float()):
+        with pytest.raises(ValueError, match=r"or batches. Pass a pair as a tuple"):
+            wrap(mlp(targets.shape[1]), [X, targets], task="multilabel")
+    with pytest.raises(ValueError, match="Stack the rows"):
+        wrap(mlp(4), tuple(DataLoader(TensorDataset(X, 2 * X), 60)))
+    model = Net(lambda s, parts: s.body(parts[0] - parts[1]), body=mlp())
+    with pytest.raises(ValueError, match=r"X has 2 and y has 120.*\(\(a, b\), y\)"):
+        wrap(model, ([X, 2 * X], Y))
+
+
+def test_a_fit_shows_the_model_only_the_users_own_form():
+    model, kinds = mlp(), set()
+    model.register_forward_pre_hook(lambda _, args: kinds.add(type(args[0])))
+    wrap(model, (X, Y))
+    assert kinds == {torch.Tensor}
+
+
+def hugging_face(name):
+    """BERT takes its mask second, and GPT-2 third."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    tokens = {"vocab_size": 30, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    kind = getattr(transformers, name)
+    return kind(kind.config_class(**sizes, **tokens, num_labels=3, initializer_range=0.5)).eval()
+
+
+def padded_on_the_left():
+    return torch.randint(3, 30, (40, 6)), (torch.arange(6) >= torch.randint(4, (40, 1))).long()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["BertForSequenceClassification", "BertForTokenClassification", "GPT2ForSequenceClassification", "GPT2LMHeadModel"],
+)
+def test_ids_mask_and_labels_are_what_their_mapping_is(name):
+    model, (ids, mask) = hugging_face(name), padded_on_the_left()
+    labels = ids if "LM" in name else torch.randint(3, (40, 6) if "Token" in name else (40,))
+    named = {"input_ids": ids, "attention_mask": mask}
+    expected = wrap(model, [named | {"labels": labels}], prior_precision=1.0).predict(named).total
+    for data in ([(ids, mask, labels)], (ids, mask, labels), TensorDataset(ids, mask, labels)):
+        pe = wrap(model, data, prior_precision=1.0)
+        for given in (data, (ids, mask), TensorDataset(ids, mask)):
+            torch.testing.assert_close(pe.predict(given).total, expected, rtol=1e-3, atol=1e-5, equal_nan=True)
+    if "Sequence" in name:
+        for given in (ids.split(20), ids.split(10), ids.split(30), (ids, labels), [(ids, labels)]):
+            assert_close(pe(given), pe(ids), 1e-4)
+
+
+class LateMask(Scaled):
+    def forward(self, x, doubled=False, *, mask=None):
+        return self.body(x * mask * (2 if doubled else 1))
+
+
+def test_a_mask_reaches_its_parameter_wherever_that_is():
+    model, mask = LateMask(), (torch.rand(120, 4) < 0.7).float()
+    pe = own_probs(model, (X, mask, Y))
+    assert_close(pe.predict((X, mask)).probs, model(X, mask=mask).softmax(1))
+
+    class Masked(Scaled):
+        def forward(self, x, mask):
+            return self.body(x * mask)
+
+    found, expected = (train_auel(kind, (X, mask, Y), n_members=1, epochs=1) for kind in (LateMask, Masked))
+    assert_close(found((X, mask)), expected(X, mask))
+
+
+def test_an_id_beside_a_text_is_refused_for_any_number_of_records():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abc"]
+    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    pe = wrap(hugging_face("BertForSequenceClassification"), (["a b", "c a b"] * 5, Y[:10]), collate_fn=tokenizer)
+    for n in (1, 3, 4):
+        with pytest.raises(ValueError, match="item 'id' holds"):
+            pe.predict([{"id": f"doc{k}", "text": "a b c"} for k in range(n)])
 
 
 def test_saying_what_an_argument_is_runs_no_model():
@@ -116,8 +234,11 @@ def test_targets_may_be_listed_row_by_row(task, form):
 
 def test_a_fault_in_unpack_is_not_hidden():
     table = pd.DataFrame(np.c_[X, Y], columns=list("abcdy"))
+    options = {"unpack": lambda batch: (batch[list("abcd")], batch["answer"]), "task": "classification"}
     with pytest.raises(KeyError, match="answer"):
-        wrap(mlp(), table, unpack=lambda batch: (batch[list("abcd")], batch["answer"]))
+        wrap(mlp(), table, **options)
+    with pytest.raises(KeyError, match="answer"):
+        wrap(mlp(), table.rename(columns={"y": "answer"}), table, **options)
 
 
 def test_a_member_without_weight_is_not_run():

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSa
 from pe_wrap import ProbabilisticEnsemble
 
 from .oracle import assert_close
-from .problems import mlp, problem, rows
+from .pretend import Pretend
+from .problems import Net, mlp, problem, rows
 
 wrap = ProbabilisticEnsemble.from_models
 X, Y = rows("classification", 50, 0)
@@ -229,7 +230,7 @@ def test_lists_of_labels_and_arrays_of_whole_numbers():
     assert_close(
         wrap(model, (whole.numpy(), Y.tolist()))(whole.numpy()), wrap(model, (whole.float(), Y))(whole.float())
     )
-    assert "task='multilabel'" in repr(wrap(mlp(4), [X, (X > 0).float()]))
+    assert "task='multilabel'" in repr(wrap(mlp(4), (X, (X > 0).float())))
 
 
 def test_a_batch_without_targets_keeps_all_its_inputs():
@@ -248,7 +249,7 @@ def test_direct_calls_reach_the_model_as_written():
 
     pe = wrap(Conditional(), (X, Y))
     assert torch.equal(pe(X, y=X), pe(2 * X))
-    assert torch.equal(pe([X[:3], X[3:]]), pe(torch.stack([X[:3].mean(0), X[3:].mean(0)])))
+    assert torch.equal(pe(x=[X[:3], X[3:]]), pe(torch.stack([X[:3].mean(0), X[3:].mean(0)])))
     with pytest.warns(UserWarning, match="takes no 'mask'"):
         pe({"x": X, "mask": X > 0})
 
@@ -295,6 +296,34 @@ def test_a_packed_sequence_is_converted_whole():
     assert_close(pe.predict(packed.double()).probs, model(packed).softmax(1))
 
 
+def test_lengths_reach_the_packing_on_the_cpu():
+    class Strict(Pretend):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is not torch._pack_padded_sequence:
+                return super().__torch_function__(func, types, args, kwargs)
+            with self:
+                assert args[1].is_cpu
+            data, sizes = func(*args)
+            return super().__torch_function__(torch.Tensor.to, types, (data, "cuda")), sizes
+
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.rnn = nn.Linear(4, 3), nn.GRU(4, 5)
+
+        def forward(self, x, lengths):
+            packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)
+            return self.head(packed.data[: len(x)] / lengths[:, None])
+
+    model, x, lengths = Recurrent(), X.view(10, 5, 4), torch.arange(14, 4, -1) // 3
+    expected = model(x, lengths).softmax(1)
+    with Strict("cuda"):
+        for weight in model.head.parameters():
+            weight.data = weight.data.to("cuda")
+        found = wrap(model, (x, lengths, Y[:10]), prior_precision=1e12).predict(x, lengths).probs.cpu()
+    assert_close(found, expected)
+
+
 class PassesKeywordsOn(Signed):
     def forward(self, x, **others):
         return self.inner(x, **others)
@@ -312,6 +341,46 @@ def test_a_misshapen_input_that_goes_through_kwargs_is_never_dropped():
             ensemble.predict(bad)
     with pytest.raises(ValueError, match="first batch.*size of tensor"):
         wrap(PassesKeywordsOn(), [bad])
+
+
+def test_keys_follow_kwargs_into_a_module_and_no_error_drops_one():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = PassesKeywordsOn()
+
+        def forward(self, **inputs):
+            return self.model(**inputs)
+
+    class Complains(Signed):
+        def forward(self, x, **others):
+            if others:
+                raise TypeError(f"unexpected values in {list(others)}")
+            return self.net(x)
+
+    batch = {"x": X, "gain": torch.full((50, 4), 2.0), "id": Y, "y": Y}
+    assert_close(wrap(Wrapper(), [batch])(batch), wrap(Signed().net, (2 * X, Y))(2 * X))
+    with pytest.raises(TypeError, match=r"(?s)unexpected values.*kwargs got \['gain', 'id'\].*unpack="):
+        wrap(Complains(), (X, Y)).predict(batch)
+
+
+def test_a_model_that_fails_runs_once_and_keeps_its_error():
+    model, calls = Net(lambda s, x: s.body(x), body=mlp()), []
+    pe = wrap(model, (X, Y))
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    with pytest.raises(RuntimeError, match="(?s)same dtype.*cast the inputs"):
+        pe.predict(X.long().numpy())
+    assert len(calls) == 1
+
+
+def test_whole_numbers_stay_whole_for_a_model_that_may_index_with_them():
+    model, codes = Net(lambda s, x: s.body(F.one_hot(x, 4).float().mean(1)), body=mlp()), torch.randint(4, (50, 7))
+    assert_close(wrap(model, (codes.numpy(), Y), prior_precision=1e12)(codes.numpy()), model(codes).log_softmax(1))
+
+
+def test_a_mappings_one_tensor_keeps_its_error():
+    with pytest.raises(ValueError, match="first batch.*cannot be multiplied"):
+        wrap(mlp(), [{"image": X[:, :3], "label": Y}])
 
 
 def test_a_batch_that_fails_is_not_read_in_another_way():

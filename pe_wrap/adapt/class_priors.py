@@ -11,7 +11,7 @@ from ..base import checks
 from ..base.fields import Fields
 from ..base.settings import computing, without_autocast
 from ..calibration.predictive import Predictive
-from ..data.labels import categories_of
+from ..data.targets import categories_of
 from ..extract.models import Models
 from ..passes.held_out import HeldOut, read_unlabelled
 from ..passes.notes import listed

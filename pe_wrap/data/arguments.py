@@ -1,16 +1,14 @@
-"""The form of an ensemble's inputs, and the one decision that rests on it: what an argument is."""
+"""What an argument is: one call, columns, single examples or batches. docs/data.md has the rule as a table."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import partial
-from itertools import takewhile
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ..base.checks import brief
@@ -25,11 +23,13 @@ from ..base.nested import (
     to_tensor,
     unmasked,
 )
-from .calls import Call, Collate, Signature, Unpack, is_mask
-from .examples import Collator, is_dataset, is_numbers
-from .labels import NAMES_REMEDY, categories_of, holds_objects, unknown_names
+from .calls import Call, Collate, Signature, Unpack, are_alike, is_mask
+from .examples import Collator, Texts, is_dataset, is_numbers, is_text, listed, refuse_columns_of_text
 from .schema import check_order, index_of
-from .text import PAIRS_REMEDY, Texts, is_text
+from .targets import holds_objects
+
+_LONG_LIST = 8
+"""A longer list is one of like items, so its first item speaks for it."""
 
 
 class InputSpec(NamedTuple):
@@ -44,19 +44,32 @@ class InputSpec(NamedTuple):
     is_object: bool = False
     """Whether the first input was an object of the user's own, which may be iterable and still be one batch."""
     takes_lists: bool = False
-    """Whether the model also runs on a list of such arrays, which is then its input and not a list of batches."""
+    """Whether a list of such arrays is the model's input too, and not a list of batches. Only a file says so."""
 
     @classmethod
-    def of(cls, call: Call, takes_lists: bool) -> InputSpec:
+    def of(cls, call: Call) -> InputSpec:
         """Learn it from a batch's inputs."""
-        first, shape = call.args[0], _first_shape(call.args[0])
-        first = first[0] if type(first) is tuple and len(first) == 1 else first  # A tuple of one argument.
-        is_object = not (is_array(first) or isinstance(first, Mapping | tuple | list))
-        return cls(len(call.args), _depth(first), None if shape is None else shape[1:], is_object, takes_lists)
+        first = call.args[0]
+        if type(first) is tuple and len(first) == 1:  # A tuple of one argument.
+            first = first[0]
+        shape = _first_shape(first)
+        return cls(
+            inputs=call.size,
+            depth=_depth(first),
+            row=None if shape is None else shape[1:],
+            is_object=not (is_array(first) or isinstance(first, Mapping | tuple | list)),
+        )
 
-    def fits(self, shape: Sequence[int]) -> bool:
-        """Tell whether a batch's first array could have this shape. The lengths of its axes may vary."""
-        return self.row is None or len(shape) == len(self.row) + 1
+    def fits(self, value: Any) -> bool:
+        """Tell whether the first array in `value` has the axes of a batch. Their lengths may vary."""
+        shape = _first_shape(value)
+        return self.row is None or shape is None or len(shape) == len(self.row) + 1
+
+    def is_input(self, items: Sequence[Any]) -> bool:
+        """Tell whether a list or a tuple is nested as the model's first input is."""
+        if self.takes_lists and isinstance(items, list) and are_alike(items) and self.fits(items):
+            return True
+        return self.depth in (None, _depth(items))
 
     def with_batch_axis(self, call: Call) -> Call:
         """Make a batch of one from a single row of the very shape that was learnt. Leave any other call as it is."""
@@ -66,7 +79,7 @@ class InputSpec(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """What tells targets from further inputs."""
+    """What the fit learnt of the outputs, which tells targets from inputs."""
 
     columns: int
     position_axes: int
@@ -84,9 +97,10 @@ class Outputs(NamedTuple):
             return False
         if self.highest is None or holds_objects(array):
             return True
-        values, soft = to_tensor(array).to_dense().nan_to_num(), self.columns in (1, *array.shape[1:])
-        whole = (values[values < 0] if soft else values).float().frac() == 0
-        return bool(whole.all()) and not (values > self.highest).any()
+        values = to_tensor(array).to_dense().nan_to_num()
+        may_be_soft = self.columns in (1, *array.shape[1:])
+        whole = values[values < 0] if may_be_soft else values
+        return not whole.float().frac().any() and not (values > self.highest).any()
 
 
 class Kind(Enum):
@@ -116,10 +130,7 @@ class Argument(NamedTuple):
                 f"{name} must be a DataLoader, an iterable of batches, a Dataset or an (X, y) pair of tensors or "
                 f"arrays; got {type(self.value.args[0]).__name__}."
             )
-        try:
-            return self.value, len(self.value) if isinstance(self.value, Sized) else None
-        except TypeError:  # A loader over an IterableDataset has __len__ but no length.
-            return self.value, None
+        return self.value, length_hint(self.value) or None
 
 
 @dataclass(frozen=True)
@@ -133,185 +144,210 @@ class DataAdapter:
     """The form says nothing of batches that go through it."""
     form: InputSpec | None = None
     outputs: Outputs | None = None
-    task_is_given: bool = False
-    """Without that, a first fit cannot do without targets."""
     labels: Mapping[str, int] = field(default_factory=dict)
     """The output that each name of a label stands for."""
 
     def argument(self, value: Any, direct: bool = False) -> Argument:
         """Say what `value` is, without running a model. If `direct`, as in `predict`, it may be a model's argument."""
-        call, form = Argument(Kind.CALL, Call((value,), {})), self.form
-        if self.collate and is_text(value):
-            return self._examples(self._listed(value), index=index_of(value))
-        if self._is_table_of_texts(value):
-            return self._examples(value.to_dict("records"), index=index_of(value))
+        call = Argument(Kind.CALL, Call((value,), {}))
+        if self._is_texts(value):
+            return self._examples(listed(value, self.collate), index=index_of(value))
         if is_array(value) or isinstance(value, Mapping):
-            split = not direct or (self.unpack is not None and is_table(value))
-            whole = split and bool(items := leaves(value)) and all(map(is_array, items))
-            return Argument(Kind.COLUMNS, value) if whole else call
+            if direct and not (self.unpack and is_table(value)):
+                return call
+            return Argument(Kind.COLUMNS, value) if _only_arrays(value) else call
         if isinstance(value, tuple | list):
-            return (self._as_call(value) if direct else None) or self._sequence(value, direct)
-        if isinstance(value, DataLoader | Iterator) and not isinstance(value, Dataset):
+            inputs = self._as_call(value) if direct else None
+            return Argument(Kind.CALL, inputs) if inputs else self._sequence(value, direct)
+        if isinstance(value, Dataset):
+            return self._examples(value)
+        if isinstance(value, DataLoader | Iterator):
             return Argument(Kind.BATCHES, value)
-        own = is_graph(value) or (form is not None and form.is_object and not self.collate)
-        if direct and own and not isinstance(value, Dataset):
+        if is_graph(value):
+            return call if direct else Argument(Kind.BATCHES, [value])
+        if direct and self.form and self.form.is_object and not self.collate:
             return call
         if is_dataset(value):
             return self._examples(value)
-        if is_graph(value):
-            return Argument(Kind.BATCHES, [value])
-        iterable = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-        return Argument(Kind.BATCHES, value) if iterable else call
+        if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+            return Argument(Kind.BATCHES, value)
+        return call
 
     def split(self, batch: Any) -> tuple[Call, Any]:
         """Return a batch's inputs, and its targets or None."""
         if self.collate and is_text(batch):
-            batch = Collator(self.collate)(self._listed(batch))
-        if self.unpack is None and self._is_the_input(batch):
+            batch = Collator(self.collate)(listed(batch, self.collate))
+        if self.unpack is not None:
+            inputs, targets = self._unpacked(batch, self.unpack)
+            return Call((inputs,), {}), targets
+        if self._is_whole_input(batch):
             return Call((batch,), {}), None
-        if self.unpack is None:
-            return self.signature.split(batch, self.form.inputs if self.form else 1)
-        # An array that `unpack` cannot split, or would cut into single rows, may be inputs without targets.
+        return self.signature.split(batch, self.form.inputs if self.form else 1)
+
+    def _unpacked(self, batch: Any, unpack: Unpack) -> tuple[Any, Any]:
+        """Apply `unpack`. An array of inputs has no parts, so `unpack` fails on it or takes single rows of it."""
         try:
-            pair = self.unpack(batch)
+            pair = unpack(batch)
         except (ValueError, LookupError, TypeError):
-            if not (is_array(batch) and (self.form.fits(batch.shape) if self.form else self.task_is_given)):
+            # After a fit, `unpack` is known to work, and the array can be compared with what it gave.
+            if not (is_array(batch) and self.form and self.form.fits(batch)):
                 raise
-            return Call((batch,), {}), None
+            if is_table(batch) and self.form.row not in (batch.shape[1:], (-1,)):
+                raise
+            return batch, None
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError(f"unpack must return (inputs, targets); it returned {type(pair).__name__}.")
         if is_array(batch) and all(len(leaf.shape) < len(batch.shape) for leaf in leaves(pair[0]) if is_array(leaf)):
-            return Call((batch,), {}), None
-        return Call((pair[0],), {}), pair[1]
+            return batch, None
+        return pair[0], pair[1]
 
-    def _is_the_input(self, batch: Any) -> bool:
+    def _is_whole_input(self, batch: Any) -> bool:
         """Tell whether a batch is the very list or tuple that the model takes, and does not end in targets."""
-        if not (self.form and self.outputs and self.form.inputs == 1 and 0 < _depth(batch) == self.form.depth):
+        if self.form is None or self.outputs is None or len(self.signature.positional) != 1:
             return False
-        return len(self.signature.positional) == 1 and is_array(batch[-1]) and not self.outputs.suit_shape(batch[-1])
+        is_nested_alike = self.form.inputs == 1 and 0 < _depth(batch) == self.form.depth
+        return is_nested_alike and is_array(batch[-1]) and not self.outputs.suit_shape(batch[-1])
 
-    def _is_table_of_texts(self, value: Any) -> bool:
-        if not isinstance(self.collate, Texts) or self.unpack or not hasattr(type(value), "itertuples"):
-            return False
-        return any(is_text(column) for _, column in value.items())
+    def _is_texts(self, value: Any) -> bool:
+        """Tell whether `value` is strings for `collate`, or a DataFrame with some for a tokenizer."""
+        if isinstance(self.collate, Texts) and not self.unpack and hasattr(type(value), "itertuples"):
+            return any(is_text(column) for _, column in value.items())
+        return self.collate is not None and is_text(value)
 
-    def _listed(self, texts: Any) -> list[str]:
-        if isinstance(texts, tuple) and len(texts) == 2 and isinstance(self.collate, Texts):
-            raise ValueError(f"{brief(texts)} could be one example or a batch of two. {PAIRS_REMEDY}")
-        return [texts] if isinstance(texts, str) else list(texts)
-
-    def _check_columns_of_text(self, items: tuple[Any, ...]) -> None:
-        """Refuse a second column of strings unless they are labels. As targets or as a batch, it would be misread."""
-        texts = list(takewhile(is_text, items))
-        if len(texts) != 2 or len(texts[0]) != len(texts[1]) or categories_of(texts[1], self.labels):
-            return
-        if unknown := unknown_names(texts[1], self.labels):
-            raise ValueError(
-                f"Of two columns of strings, the second could hold texts or labels, such as {brief(unknown[:5])}. "
-                f"{PAIRS_REMEDY} If they are labels: {NAMES_REMEDY}"
-            )
-
-    def _as_call(self, items: Sequence[Any]) -> Argument | None:
-        """Read a list or a tuple as the model's own input, or as its several inputs, if it has their form."""
+    def _as_call(self, items: Sequence[Any]) -> Call | None:
+        """Read a list or a tuple as the model's one input, or as its several inputs without targets."""
         assert self.form is not None
-        inputs, depth, shape = self.form.inputs, self.form.depth, _first_shape(items)
-        listed = self.form.takes_lists and isinstance(items, list) and _are_alike(items) and self.form.fits(shape or ())
-        if depth in (None, _depth(items)) or listed or not items:
-            examples = self.collate and isinstance(items, list)
-            return None if examples else Argument(Kind.CALL, Call((items,), {}))
-        if depth != _depth(items[0]) or (shape is not None and not self.form.fits(shape)):
+        if not items or self.form.is_input(items):
+            return None if self.collate and isinstance(items, list) else Call((items,), {})
+        if self.form.depth != _depth(items[0]) or not self.form.fits(items):
             return None
-        # Further items are inputs that the fit did without if the model has room for them, and they are nothing else.
-        extras, optional = items[inputs:], self.signature.optional[max(0, inputs - len(self.signature.required)) :]
-        fit = len(extras) <= len(optional) and all(map(partial(self._is_optional_input, items), optional, extras))
-        if len(items) >= inputs and fit and (isinstance(items, tuple) or is_array(items[0])):
-            return Argument(Kind.CALL, Call(tuple(items), {}))
+        if isinstance(items, list) and not is_array(items[0]):
+            return None
+        if len(items) > 1 and items[-1] is None:
+            return self._as_call(items[:-1]) if len(items) > 2 else Call((items[0],), {})
+        required = 1 if self.unpack else self.signature.inputs
+        further = items[required:]
+        if not further:
+            return Call(tuple(items), {}) if self.signature.count_inputs(items) == len(items) else None
+        # A tagger's labels can be 0 or 1 too. They are a mask only where the training batches had one.
+        may_be_labels = len(items) != self.form.inputs and self._may_be_targets(further[-1])
+        if self.signature.mask_names(further) and not may_be_labels:
+            return self.signature.call_of(items)
+        self._refuse_optional_input(items, further[0])
         return None
 
-    def _is_optional_input(self, items: Sequence[Any], name: str, item: Any) -> bool:
-        if not is_array(item) or self.outputs is None or self.outputs.suit(item):
-            return item is None
-        if "mask" in name:
-            return is_mask(name, item) or not (_are_alike([items[0], item]) or self.outputs.suit_shape(item))
-        is_batch = _are_alike([items[0], item])
-        is_foreign = self.outputs.suit_shape(item) and not to_tensor(item).is_floating_point() and "len" not in name
-        if (is_batch or is_foreign) and isinstance(items, tuple) and common_length(items) is not None:
-            raise ValueError(
-                f"An array in a tuple could be the model's optional {name!r}, or else "
-                f"{'a further batch' if is_batch else 'labels'}. Pass inputs as separate arguments or in a mapping, "
-                "without targets, and batches in a list."
-            )
-        return not is_batch
+    def _may_be_targets(self, item: Any) -> bool:
+        return is_array(item) and self.outputs is not None and self.outputs.suit(item)
+
+    def _refuse_optional_input(self, items: Sequence[Any], item: Any) -> None:
+        """An array after the inputs is ignored as targets, so refuse one that is more likely meant for the model."""
+        names = self.signature.further
+        if not names or self.outputs is None or not is_array(item) or are_alike([items[0], item]):
+            return
+        if self.outputs.suit(item) or self.signature.mask_names([item]):
+            return
+        if names[0] in self.signature.masks and self.outputs.suit_shape(item):  # Labels of another task.
+            return
+        raise ValueError(
+            f"An array of the shape {tuple(item.shape)} after the inputs is not their targets, and could be the "
+            f"model's optional {names[0]!r}. Pass inputs as separate arguments or in a mapping, without targets."
+        )
 
     def _sequence(self, items: Sequence[Any], direct: bool) -> Argument:
-        row = self.form.row if self.form and not self.unpack else None
-        if isinstance(items, tuple) and self.collate and not self.unpack:
-            self._check_columns_of_text(items)
-        if isinstance(items, tuple) and len(items) == 2:
-            inputs, targets = items
-            if self._are_examples_with_targets(inputs, targets):
-                if not direct:
-                    check_order(inputs, targets)
-                columns = [list(column.to_numpy() if hasattr(type(column), "to_numpy") else column) for column in items]
-                if self._is_table_of_texts(inputs):
-                    columns[0] = inputs.to_dict("records")
-                return self._examples(list(zip(*columns, strict=True)), targets, index_of(inputs))
-            if isinstance(targets, list | tuple) and is_array(inputs) and _is_one_for_each_row(targets, inputs):
-                return Argument(Kind.COLUMNS, (inputs, np.array([np.asarray(one) for one in unmasked(targets)])))
+        """Say what a list or a tuple of data is."""
         if not items:
             return Argument(Kind.BATCHES, items)
-        shape = _first_shape(items[0])
-        is_row = row is not None and shape is not None and len(shape) == len(row)
-        if is_row and (isinstance(items, list) or (len(items) > 3 and _are_alike(items))):
+        if isinstance(items, tuple) and self.collate and not self.unpack:
+            refuse_columns_of_text(items, self.labels)
+        if isinstance(items, tuple) and len(items) == 2 and (pair := self._pair(items[0], items[1], direct)):
+            return pair
+        if self._extra_axes(items) == 0 and (isinstance(items, list) or are_alike(items)):
             return self._examples(items)
-        if is_array(items[-1]) and all(map(is_array, leaves(items))) and self._are_columns(items, direct):
+        if is_array(items[-1]) and _only_arrays(items) and self._are_columns(items, direct):
             if not direct:
                 check_order(items[:-1], items[-1])
             return Argument(Kind.COLUMNS, items)
-        is_batch = row is not None and shape is not None and len(shape) == len(row) + 1
-        single = isinstance(items, list) and (not is_batch if self.collate else is_numbers(items[0]))
-        return self._examples(items) if single else Argument(Kind.BATCHES, items)
+        if isinstance(items, list) and (self._extra_axes(items) != 1 if self.collate else is_numbers(items[0])):
+            return self._examples(items)
+        return Argument(Kind.BATCHES, items)
 
-    def _are_examples_with_targets(self, inputs: Any, targets: Any) -> bool:
-        """Tell whether a pair is a list of examples and a target for each, and not two batches or two inputs."""
-        listed = [isinstance(v, Sequence) and not isinstance(v, tuple | str | bytes) for v in (inputs, targets)]
-        texts = self.collate and (is_text(inputs) or self._is_table_of_texts(inputs))
+    def _extra_axes(self, items: Sequence[Any]) -> int | None:
+        """Count the axes of the first item beyond a learnt row's: 0 for a row, 1 for a batch, None if not known."""
+        shape = _first_shape(items[0])
+        if self.form is None or self.form.row is None or self.unpack or shape is None:
+            return None
+        return len(shape) - len(self.form.row)
+
+    def _pair(self, inputs: Any, targets: Any, direct: bool) -> Argument | None:
+        """Read `(X, y)` if either is a list of rows, or return None."""
+        if is_array(inputs) and isinstance(targets, list | tuple) and not self._is_texts(inputs):
+            return Argument(Kind.COLUMNS, (inputs, np.array([np.asarray(one) for one in unmasked(targets)])))
         # A tuple is a batch, unless it holds nothing but single labels.
-        labels = isinstance(targets, tuple) and all(np.isscalar(v) or getattr(v, "ndim", 1) == 0 for v in targets)
-        if not (listed[0] or texts) or not (listed[1] or labels or is_array(targets)):
+        labels = isinstance(targets, tuple) and all(np.isscalar(y) or getattr(y, "ndim", 1) == 0 for y in targets)
+        if not (labels or is_array(targets) or _is_list(targets)) or not self._are_rows(inputs, targets):
+            return None
+        count = targets.shape[0] if is_array(targets) else len(targets)
+        if len(inputs) != count:
+            raise ValueError(
+                f"In a pair (X, y), a list holds one item for each row, but X has {len(inputs)} and y has {count}. "
+                "Pass several inputs as a tuple, ((a, b), y), and batches in a list, [(inputs, y)]."
+            )
+        if not direct:
+            check_order(inputs, targets)
+        examples = inputs if isinstance(inputs, Sequence) else listed(inputs, self.collate)
+        rows = list(zip(examples, listed(targets, None), strict=True))
+        return self._examples(rows, targets, index_of(inputs))
+
+    def _are_rows(self, inputs: Any, targets: Any) -> bool:
+        """Tell whether the first of a pair lists single examples, and is neither a batch nor several inputs."""
+        if self._is_texts(inputs):
+            return True
+        if not _is_list(inputs) or not inputs:
             return False
-        return len(inputs) == len(targets) > 0 and (len(inputs) > 3 or _first_shape(inputs) is None)
+        if _first_shape(inputs) is None:
+            return True
+        if not self.collate and (extra := self._extra_axes(inputs)) is not None:
+            return extra == 0
+        if is_array(targets):
+            return bool(self.collate) or self.signature.inputs == 1 or not is_array(inputs[0])
+        # A DataLoader's batch is a list too. Its inputs and targets differ where rows agree.
+        if not is_array(inputs[0]):
+            return all(type(one) is type(inputs[0]) for one in inputs)
+        arrays = [*inputs, *targets]
+        if len(arrays) == 4 and are_alike(arrays) and len({one.shape[1:] for one in arrays} - {()}) == 1:
+            raise _two_readings(arrays, "Stack the rows of (X, y), or pass the batches in a list.")
+        return are_alike(inputs) and (bool(self.collate) or len({one.shape for one in inputs}) == 1)
 
     def _are_columns(self, arrays: Sequence[Any], direct: bool) -> bool:
-        """Tell `(X, y)` from batches without targets, such as those of `x.split`. The last item is an array.
-
-        Batches are alike, and targets suit the outputs. If that leaves both readings, a list is batches and a tuple
-        is a pair. But `predict` would drop rows of a tuple of two batches in silence, so it refuses.
-        """
-        is_tuple, same_rows = isinstance(arrays, tuple), common_length(arrays) is not None
-        inputs = self.form.inputs if self.form else max(1, len(self.signature.required))
-        if not _are_alike(arrays):
-            return is_tuple or (same_rows and len(arrays) <= 3)
-        if inputs > 1 or len(arrays) == 1 or self.unpack:
-            return is_tuple
+        """Tell `(X, y)` from batches of inputs, such as those of `x.split`. The last item is an array."""
+        if not are_alike(arrays):
+            return True
+        if len(arrays) == 1 or self.unpack or self.signature.inputs > 1:
+            return isinstance(arrays, tuple)
+        if self.signature.mask_names(arrays[1:-1]) and not is_mask(arrays[0]):
+            return True
         first, second = arrays[:2]
-        same_shape = all(array.shape[1:] == first.shape[1:] for array in arrays)
-        most = 3 if first.shape[1:] in ((), (1,)) else 2  # A third vector may be the rows' weights.
-        if same_shape and not (same_rows and len(arrays) <= most) and (self.form or most == 2):
+        same_width = all(array.shape[1:] == first.shape[1:] for array in arrays)
+        same_length = common_length(arrays) is not None
+        if same_width and not (same_length and len(arrays) == 2):
+            return False
+        if isinstance(arrays, tuple) and not direct:  # Faulty targets must get their own error.
+            return not same_width or self.outputs is None or self.outputs.suit_shape(second)
+        if not same_length:
             return False
         if self.outputs is None:
-            is_pair = same_rows and len(arrays) <= 3 and (not same_shape or _is_0_or_1(second) > _is_0_or_1(first))
-            return is_tuple or is_pair
-        if is_tuple and not direct:  # Faulty targets must get their own error.
-            return self.outputs.suit_shape(second) or (same_rows and not same_shape)
-        if not (same_rows and self.outputs.suit(second)):
+            may_be_pair = not same_width or (is_mask(second) and not is_mask(first))
+            if len(arrays) == 2 and may_be_pair and not self.collate:
+                raise _two_readings(arrays, "Pass a pair as a tuple, (X, y), and batches as iter(batches).")
             return False
-        if self.outputs.suit(first) and is_tuple:
-            raise ValueError(
-                f"A tuple of arrays of the shapes {brief([tuple(array.shape) for array in arrays])} could be inputs "
-                "with their targets, or batches of inputs. Pass the inputs alone, or the batches in a list."
-            )
-        return not self.outputs.suit(first)
+        # Both readings may fit the shapes, as for a tagger. Only values that are no labels can then rule one out.
+        if not self.outputs.suit(second):
+            return False
+        if not self.outputs.suit(first):
+            return True
+        if isinstance(arrays, tuple):
+            raise _two_readings(arrays, "Pass the inputs alone, or the batches in a list.")
+        return False
 
     def _examples(self, examples: Any, targets: Any = None, index: Any = None) -> Argument:
         loader = DataLoader(examples, self.batch_size, collate_fn=Collator(self.collate, targets))
@@ -330,27 +366,25 @@ def count_rows(columns: Any, name: str) -> int:
     return rows
 
 
+def _two_readings(arrays: Sequence[Any], remedy: str) -> ValueError:
+    shapes = brief([tuple(array.shape) for array in arrays])
+    return ValueError(f"Arrays of the shapes {shapes} could be inputs with their targets, or batches. {remedy}")
+
+
 def _depth(value: Any) -> int:
     return 1 + _depth(value[0]) if isinstance(value, list | tuple) and value else 0
 
 
 def _first_shape(value: Any) -> tuple[int, ...] | None:
-    while type(value) in (list, tuple) and len(value) > 8:  # A long list is one of like items.
+    while type(value) in (list, tuple) and len(value) > _LONG_LIST:
         value = value[0]
     return next((tuple(leaf.shape) for leaf in leaves(value) if is_array(leaf)), None)
 
 
-def _is_one_for_each_row(targets: Sequence[Any], inputs: Any) -> bool:
-    """Tell whether a list or a tuple holds numbers, or else one array for each row that is not itself a batch."""
-    shape = _first_shape(targets)
-    return shape is None or (len(targets) == inputs.shape[0] and shape[:1] != inputs.shape[:1])
+def _only_arrays(value: Any) -> bool:
+    found = leaves(value)
+    return bool(found) and all(map(is_array, found))
 
 
-def _are_alike(items: Sequence[Any]) -> bool:
-    """Tell whether all are arrays with as many axes, and all of floats or none."""
-    kinds = {is_array(a) and (len(a.shape), "float" in str(getattr(a, "dtype", "float")).lower()) for a in items}
-    return len(kinds) == 1 and False not in kinds
-
-
-def _is_0_or_1(array: Any) -> bool:
-    return bool(torch.all(to_tensor((array == 0) | (array == 1))))
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, tuple | str | bytes)

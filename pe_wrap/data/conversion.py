@@ -1,15 +1,18 @@
 """Brings inputs to a model's device and type."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
-from ..base.nested import is_array, is_graph, is_subclass, is_table, leaves, map_leaves, tensors, to_tensor
+from ..base.nested import is_array, is_graph, is_table, leaves, map_leaves, tensors, to_tensor
 from .calls import Call
+
+_FLOAT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm)
 
 
 class InputOptions(NamedTuple):
@@ -29,25 +32,24 @@ class Conversion(NamedTuple):
     tables_to_floats: bool = False
     """Whether whole numbers in a table become floats."""
     arrays_to_floats: bool = False
-    """The same for NumPy's arrays."""
-    keep_subclasses: bool = False
-    move_lengths: bool = True
-    """False if what could be the lengths for `pack_padded_sequence` stays on the CPU."""
+    """The same for NumPy's arrays, except for bytes: those are images that have yet to be scaled."""
 
 
-def conversions(call: Call, like: Tensor, wants_indices: bool, input_options: InputOptions) -> Iterator[Conversion]:
-    """Yield the likeliest for a model whose first weight is `like`, then any others that give a different result."""
-    yield (usual := Conversion(*input_options, tables_to_floats=not wants_indices))
-    if not input_options.cast and needs_cast(call, like):
-        yield usual._replace(cast=True)
-    others = [to_tensor(leaf) for leaf in leaves(call) if is_array(leaf) and not isinstance(leaf, Tensor)]
-    # Bytes are left out: they are images that have yet to be scaled.
-    if not wants_indices and any(tensor.dtype in (torch.int32, torch.int64) for tensor in others):
-        yield usual._replace(arrays_to_floats=True)
-    if any(map(is_subclass, tensors(call))):
-        yield usual._replace(keep_subclasses=True)
-    if not like.is_cpu and any(map(_may_be_lengths, [*tensors(call), *others])):
-        yield usual._replace(move_lengths=False)
+class LengthsOnCpu(TorchFunctionMode):
+    """Gives `pack_padded_sequence` its lengths on the CPU, though they went to the device with the other inputs."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._pack_padded_sequence:
+            args = (args[0], args[1].cpu(), *args[2:])
+        return func(*args, **(kwargs or {}))
+
+
+def starts_with_floats(model: nn.Module) -> bool:
+    """Tell whether the model's input goes straight into a layer that takes only floats."""
+    if type(model).forward is nn.Sequential.forward:
+        layers = (layer for layer in model.children() if not isinstance(layer, nn.Flatten | nn.Dropout | nn.Identity))
+        return starts_with_floats(next(layers, nn.Identity()))
+    return isinstance(model, _FLOAT_LAYERS)
 
 
 def needs_cast(call: Call, like: Tensor) -> bool:
@@ -64,22 +66,22 @@ def convert(call: Call, like: Tensor, how: Conversion) -> Call:
         if isinstance(leaf, PackedSequence):  # Its batch sizes must stay on the CPU.
             data = convert_leaf(leaf.data)
             return leaf.to(data)._replace(data=data)
-        if isinstance(leaf, Tensor):
-            tensor, floats = leaf if how.keep_subclasses else to_tensor(leaf), False
-        elif is_array(leaf):
-            tensor, floats = to_tensor(leaf), how.arrays_to_floats or (how.tables_to_floats and is_table(leaf))
-        else:
+        if not is_array(leaf):
             return leaf
-        dtype = like.dtype if (how.cast if tensor.is_floating_point() else floats) else tensor.dtype
-        target = device if how.move_lengths or not _may_be_lengths(tensor) else tensor.device
-        if tensor.dtype == dtype and tensor.device == target and not how.clone:
+        tensor = to_tensor(leaf)
+        dtype = like.dtype if _is_cast(leaf, tensor, how) else tensor.dtype
+        if tensor.dtype == dtype and tensor.device == device and not how.clone:
             return tensor
-        return tensor.to(target, dtype, non_blocking=target.type == "cuda", copy=True)
+        return tensor.to(device, dtype, non_blocking=device.type == "cuda", copy=True)
 
     # A graph may hold tensors at any depth, which only it knows how to move.
     args = [arg if isinstance(arg, Tensor) or not is_graph(arg) else copy.copy(arg).to(device) for arg in call.args]
     return Call(tuple(map_leaves(convert_leaf, args)), call.kwargs and map_leaves(convert_leaf, call.kwargs))
 
 
-def _may_be_lengths(tensor: Tensor) -> bool:
-    return tensor.ndim == 1 and tensor.dtype == torch.int64
+def _is_cast(given: Any, tensor: Tensor, how: Conversion) -> bool:
+    if tensor.is_floating_point():
+        return how.cast
+    if is_table(given):
+        return how.tables_to_floats
+    return how.arrays_to_floats and not isinstance(given, Tensor) and tensor.dtype in (torch.int32, torch.int64)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..base.checks import warn
 from ..base.nested import is_array, rebuilt, to_tensor
 from ..base.rows import IGNORED
-from .calls import Call, target_tensor, targets_in
+from .calls import Call, Signature, target_tensor, targets_in
 
 DECODER_MASK = "decoder_attention_mask"
 ANSWER_REMEDY = "An encoder-decoder is scored on an answer. Give the answer's tokens as labels, beside the inputs."
@@ -21,11 +21,15 @@ class Language(NamedTuple):
 
     model: Any = None
     """None unless it generates."""
+    parameters: tuple[str, ...] = ()
+    """The names of the inputs that it takes by position."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "Language":
         """Ask the model, without importing its library."""
-        return cls(model if getattr(model, "can_generate", bool)() else None)
+        if not getattr(model, "can_generate", bool)():
+            return cls()
+        return cls(model, (getattr(model, "main_input_name", "input_ids"), *Signature.of(model).positional[1:]))
 
     @property
     def is_causal(self) -> bool:
@@ -84,10 +88,12 @@ class Language(NamedTuple):
         return tokens.masked_fill(tokens == IGNORED, config.pad_token_id)
 
     def _named(self, call: Call) -> Mapping[str, Any] | None:
-        """Return the inputs by their names, unless several are given by position."""
-        if not call.args or (len(call.args) == 1 and is_array(call.args[0])):
-            return dict(zip([self.model.main_input_name], call.args, strict=False)) | call.kwargs
-        return call.args[0] if len(call.args) == 1 and not call.kwargs and isinstance(call.args[0], Mapping) else None
+        """Return the inputs by their names, or None if not all have one."""
+        if call.size == len(call.args) == 1 and not is_array(call.args[0]):
+            return call.args[0] if isinstance(call.args[0], Mapping) else None
+        if len(call.args) > len(self.parameters):
+            return None
+        return dict(zip(self.parameters, call.args, strict=False)) | call.kwargs
 
 
 def next_tokens(labels: Tensor, padded: Tensor, ignore_index: int) -> Tensor:

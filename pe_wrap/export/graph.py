@@ -95,12 +95,13 @@ class _Graph(nn.Module):
 def _example_call(models: Models, state: State, example: Any) -> Call:
     first, argument = models.sources[0], models.adapter(state.spec).argument(example, direct=True)
     if argument.kind is Kind.CALL:
-        args = models.prepared(state.spec, argument.value).args
+        given = models.prepared(state.spec, argument.value)
     elif argument.kind is Kind.EXAMPLES:
-        args = next(models.batches(state.spec, argument, "example")).call.args
+        given = next(models.batches(state.spec, argument, "example")).call
     else:
         raise ValueError("example must be one batch of inputs, with at least one row and no targets.")
-    args = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
+    inputs = first.signature.inputs_of(given)
+    args = inputs if isinstance(inputs, tuple) else (inputs,)
     keywords = len(args) == 1 and isinstance(args[0], Mapping)
     call = Call((), dict(first.signature.without_targets(args[0]))) if keywords else Call(args, {})
     how = Conversion(*state.first_head.input_options, tables_to_floats=not first.wants_indices)

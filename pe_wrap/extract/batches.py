@@ -14,9 +14,9 @@ from ..base.nested import common_length, is_array, leaves, plain, take_rows, ten
 from ..base.rows import IGNORED
 from ..base.table import FeatureTable, MemberFeatures
 from ..data.calls import TARGET_KEYS, Call, target_tensor
-from ..data.labels import categories_of, numbered
 from ..data.overlap import RowSketch
 from ..data.schema import Schema, check_order, table_of
+from ..data.targets import categories_of, numbered
 from ..laplace.likelihood import Likelihood, Targets
 from .hooks import Padding
 from .model import WrappedModel

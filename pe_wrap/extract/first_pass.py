@@ -23,7 +23,7 @@ from .extractor import Extractor
 from .fingerprint import Fingerprint, digests, kinds_of
 from .guessing import check_reading, declared_task, guess_task, settle_task, sized
 from .head import Head
-from .head_search import find_heads, takes_lists
+from .head_search import find_heads
 from .hook_search import with_hooks
 from .hooks import ATTENTION_MASK, Inputs
 from .model import WRAP_REMEDY, WrappedModel
@@ -162,7 +162,7 @@ class FirstPass:
             heads=heads,
             requests=requests,
             double=all(member.logits.dtype == torch.float64 for member in members),
-            form=InputSpec.of(batch.call, takes_lists(sources[0], batch.call)),
+            form=InputSpec.of(batch.call),
             columns=batch.columns,
         )
         return members

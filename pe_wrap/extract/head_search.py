@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import brief, warn
-from ..base.nested import Path, common_length, is_array, leaves, map_leaves, take_rows, tensors
+from ..base.nested import Path, common_length, leaves, map_leaves, take_rows, tensors
 from ..base.rows import sampled
 from ..base.settings import CPU, borrowed_randomness, without_autocast
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.conversion import Conversion, InputOptions, convert, needs_cast
-from ..data.text import LENGTH_REMEDY, is_text
+from ..data.examples import LENGTH_REMEDY, is_text
 from .extractor import main_output, read, shape_of, theta_of
 from .graph import GraphTrace
 from .head import Head, Part
@@ -55,14 +55,6 @@ def find_heads(
     if found[0].warning:
         warn(found[0].warning)
     return found
-
-
-def takes_lists(source: WrappedModel, call: Call) -> bool:
-    """Tell whether a model whose input is one array also runs on a list of them."""
-    if len(call.args) != 1 or not is_array(call.args[0]):
-        return False
-    with borrowed_randomness():
-        return _runs_on(source, Call(([take_rows(call.args[0], slice(_ROWS))] * 2,), {}), cast=True)
 
 
 def _takes_own_types(source: WrappedModel, call: Call) -> bool:

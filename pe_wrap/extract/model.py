@@ -1,21 +1,23 @@
-"""A model that reads the output of a backbone."""
+"""A borrowed model, and how a batch is handed to it."""
 
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractContextManager
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..base.internals import uncompiled
 from ..base.nested import leaves, tensors, walk
-from ..data.calls import Call, Signature
-from ..data.conversion import Conversion, InputOptions, conversions, convert
+from ..data.calls import UNPACK_REMEDY, Call, Signature
+from ..data.conversion import Conversion, InputOptions, LengthsOnCpu, convert, starts_with_floats
+from ..data.examples import LENGTH_REMEDY, token_limits
 from ..data.language import ANSWER_REMEDY, Language
-from ..data.text import LENGTH_REMEDY, token_limits
 from .borrowing import unwrap
 
 
@@ -41,17 +43,10 @@ WRAP_REMEDY = (
     "Wrap the model in a module that returns the output of one nn.Linear; the manual's page on models shows how."
 )
 
+_NOT_A_MAPPING = (LookupError, TypeError, AttributeError, RuntimeError)
+"""What a tensor raises when it is read as a mapping, and the reverse."""
+
 Watcher = TypeVar("Watcher", bound=AbstractContextManager[Any])
-
-
-class _Way(NamedTuple):
-    """One way to hand a batch to a model."""
-
-    arrangement: str
-    """A key of `Signature.arrangements`."""
-    conversion: Conversion
-    dropped: frozenset[str] = frozenset()
-    """Keys that the model has said it does not take."""
 
 
 class WrappedModel:
@@ -59,8 +54,8 @@ class WrappedModel:
 
     def __init__(self, model: nn.Module, index: int, variance: str | None, backbone: nn.Module | None = None) -> None:
         self.given, self.index, self.variance, self.backbone = model, index, variance, backbone
-        self.ways: dict[Hashable, _Way] = {}
-        """For each kind of batch, the way that worked on the first. A faulty later one is never read in another."""
+        self.ways: dict[frozenset[Any], str] = {}
+        """By the keys of a mapping that has two `Signature.arrangements`, the one that the model has run on."""
 
     @cached_property
     def model(self) -> nn.Module:
@@ -72,15 +67,32 @@ class WrappedModel:
         """What messages call it."""
         return f"Member {self.index} ({type(unwrap(self.given)).__name__})"
 
+    @property
+    def _entry(self) -> nn.Module:
+        """The module that gets the inputs."""
+        return self.model if self.backbone is None else unwrap(self.backbone)
+
     @cached_property
     def signature(self) -> Signature:
         """What its `forward` accepts."""
-        return Signature.of(self.model if self.backbone is None else unwrap(self.backbone))
+        return Signature.of(self._entry)
 
     @cached_property
     def wants_indices(self) -> bool:
         """Whether whole numbers may be meant for an embedding."""
         return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in self.model.modules())
+
+    @cached_property
+    def _keywords(self) -> set[str] | None:
+        return _keywords_taken(self._entry.forward)
+
+    @cached_property
+    def _wants_floats(self) -> bool:
+        return starts_with_floats(self._entry)
+
+    @cached_property
+    def _is_recurrent(self) -> bool:
+        return any(isinstance(module, nn.RNNBase) for module in self.model.modules())
 
     @cached_property
     def token_limits(self) -> list[int]:
@@ -124,61 +136,100 @@ class WrappedModel:
 
         `like` is `first_weight`, for a caller that has kept it.
         """
-        forward, like = (
-            uncompiled(self.model if module is None else module),
-            self.first_weight if like is None else like,
-        )
-        arrangements = self.signature.arrangements(call)
+        forward = uncompiled(self.model if module is None else module)
+        like = self.first_weight if like is None else like
+        how = Conversion(*input_options, tables_to_floats=not self.wants_indices, arrays_to_floats=self._wants_floats)
+        lengths = LengthsOnCpu if self._is_recurrent and not like.is_cpu else nullcontext
 
-        def run(way: _Way) -> tuple[Any, Watcher]:
-            args, kwargs = arrangements[way.arrangement]
-            fed = convert(Call(args, {k: v for k, v in kwargs.items() if k not in way.dropped}), like, way.conversion)
+        def run(arranged: Call) -> tuple[Any, Watcher]:
+            fed = convert(arranged, like, how)
             try:
-                with watcher(fed) as watching:
+                with watcher(fed) as watching, lengths():
                     return forward(*fed.args, **fed.kwargs), watching
             except Exception as error:
-                error.add_note(f"{self.label} raised this on {fed.describe()}.")
-                if any(isinstance(leaf, str) for leaf in leaves(fed.args)):
-                    error.add_note("For strings, pass a tokenizer as collate_fn=, to load too.")
-                if self.language.model and not self.language.is_causal and "decoder_input_ids" not in fed.kwargs:
-                    error.add_note(ANSWER_REMEDY)
-                elif any("input_ids" in path for path, _ in walk(call)):
-                    error.add_note(LENGTH_REMEDY)
+                for note in self._notes(call, fed):
+                    error.add_note(note)
                 raise
 
-        names = tuple([(name, *given.kwargs) for name, given in arrangements.items()])
-        types = [(type(v), isinstance(v, Tensor | np.ndarray) and v.dtype) for v in leaves(tuple(call))]
-        kind = (names, frozenset(types), like.dtype, like.device, input_options)
-        if kind in self.ways:
-            return run(self.ways[kind])
-        waiting = [
-            _Way(name, conversion)
-            for name, given in arrangements.items()
-            for conversion in conversions(given, like, self.wants_indices, input_options)
-        ]
-        errors = []
-        while waiting:
+        arrangements = self.signature.arrangements(call)
+        if not call.kwargs:  # Keywords that the user spelt out are never dropped.
+            arrangements = {name: self._without_rejected(arranged) for name, arranged in arrangements.items()}
+        if len(arrangements) == 1:
+            return run(*arrangements.values())
+        return self._run_on_mapping(run, arrangements, keys=frozenset(call.args[0]))
+
+    def _run_on_mapping(
+        self, run: Callable[[Call], tuple[Any, Watcher]], arrangements: dict[str, Call], keys: frozenset[Any]
+    ) -> tuple[Any, Watcher]:
+        """Give the model a mapping's one tensor, or else the mapping. Its signature does not say which it takes.
+
+        Neither loses an input. If both fail, the traceback has both errors. Later batches get no second chance.
+        """
+        if keys in self.ways:
+            return run(arrangements[self.ways[keys]])
+        try:
+            result, way = run(arrangements["array"]), "array"
+        except torch.OutOfMemoryError:
+            raise
+        except _NOT_A_MAPPING as error:
             try:
-                result, self.ways[kind] = run(way := waiting.pop(0)), way
-                return result
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                extras = arrangements[way.arrangement].kwargs.keys() - self.signature.keywords - way.dropped
-                if way.arrangement == "keywords" and (refused := _refused_keys(error, extras)):
-                    waiting.insert(0, way._replace(dropped=way.dropped | refused))
-                else:
-                    errors.append(error)
-        raise errors[0]
+                result, way = run(arrangements["mapping"]), "mapping"
+            except _NOT_A_MAPPING as second:
+                raise error from second
+        self.ways[keys] = way
+        return result
+
+    def _without_rejected(self, call: Call) -> Call:
+        """Drop the keys of a batch that `**kwargs` would only pass on to something that does not take them."""
+        if call.kwargs.keys() <= self.signature.keywords or self._keywords is None:
+            return call
+        return Call(call.args, {key: value for key, value in call.kwargs.items() if key in self._keywords})
+
+    def _notes(self, given: Call, fed: Call) -> list[str]:
+        """Say how the model was called, and what is often wrong with such a call."""
+        notes = [f"{self.label} raised this on {fed.describe()}."]
+        if any(isinstance(leaf, str) for leaf in leaves(fed.args)):
+            notes.append("For strings, pass a tokenizer as collate_fn=, to load too.")
+        if unnamed := [key for key in fed.kwargs if key not in self.signature.keywords]:
+            notes.append(f"Its **kwargs got {unnamed}. Leave out of the batch any that is no input. {UNPACK_REMEDY}")
+        if len(fed.args) == 1 and isinstance(fed.args[0], list):
+            notes.append("The list was its one argument. Pass several arguments as a tuple.")
+        if not self.wants_indices and not any(tensor.is_floating_point() for tensor in tensors(fed)):
+            notes.append("No input holds floats. If the model takes floats, cast the inputs.")
+        if self.language.model and not self.language.is_causal and "decoder_input_ids" not in fed.kwargs:
+            notes.append(ANSWER_REMEDY)
+        elif any("input_ids" in path for path, _ in walk(given)):
+            notes.append(LENGTH_REMEDY)
+        return notes
 
 
-def _refused_keys(error: Exception, keys: Iterable[str]) -> set[str]:
-    """A key that went through **kwargs is an input until the model says that it does not know it.
+def _keywords_taken(method: Any) -> set[str] | None:
+    """Name the keywords that a method takes, or return None if it may take any.
 
-    Only the error's text can tell that from an input that is faulty, which must never be dropped.
+    If all that it does with `**kwargs` is `self.inner(..., **kwargs)`, it takes its own and those of `inner`.
     """
-    unexpected = isinstance(error, TypeError | ValueError) and "unexpected" in str(error).lower()
-    return {key for key in keys if unexpected and repr(key) in str(error)}
+    if not inspect.ismethod(method) or hasattr(method, "__wrapped__"):  # A decorator may read keywords of its own.
+        return None
+    spec = inspect.getfullargspec(method)
+    own = {*spec.args[1:], *spec.kwonlyargs}
+    if spec.varkw is None:
+        return own
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method)))))
+    except (OSError, SyntaxError):  # It has no source, or none that stands alone.
+        return None
+    uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == spec.varkw]
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    callees = [call.func for call in calls for given in call.keywords if given.arg is None and given.value in uses]
+    if len(uses) != 1 or not callees:
+        return None
+    root, *path = ast.unparse(callees[0]).split(".")
+    inner: Any = method.__self__ if root == "self" and path else None
+    for name in path:
+        inner = getattr(inner, name, None)
+    inner = inner.forward if isinstance(inner, nn.Module) else inner
+    further = None if inner == method else _keywords_taken(inner)
+    return None if further is None else own | further
 
 
 def wrap_models(

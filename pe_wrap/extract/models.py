@@ -12,10 +12,9 @@ from ..base.processes import Processes
 from ..base.progress import with_progress
 from ..data.arguments import Argument, DataAdapter, Kind, Outputs
 from ..data.calls import Call, Collate, Unpack
-from ..data.labels import label_numbers
+from ..data.examples import TextMemory, Texts, is_tokenizer
 from ..data.schema import aligned, index_of
-from ..data.targets import TargetForm
-from ..data.text import TextMemory, Texts, is_tokenizer
+from ..data.targets import TargetForm, label_numbers
 from .batches import Batch
 from .borrowing import eval_mode
 from .extractor import Extractor
@@ -73,7 +72,6 @@ class Models:
             unpack=self.unpack,
             form=spec.form,
             outputs=outputs,
-            task_is_given=options.task is not None,
             labels=labels,
         )
 
@@ -85,7 +83,7 @@ class Models:
         items, total = argument.batches(options.batch_size, name)
         for number, item in enumerate(with_progress(items, name, total, self.progress)):
             call, targets = adapter.split(item)
-            extras = self.unpack is None and isinstance(item, tuple | list) and len(item) > len(call.args) + 1
+            extras = self.unpack is None and isinstance(item, tuple | list) and len(item) > call.size + 1
             columns = columns.completed(call, targets)
             call, targets = aligned(call, columns.inputs), aligned(targets, columns.targets)
             call = language.with_decoder_inputs(call, targets, options.ignore_index)

@@ -147,8 +147,7 @@ class _Splitting(DataLoader[Any]):
     def __iter__(self) -> Iterator[tuple[Any, Any, Tensor]]:  # type: ignore[override]
         for batch, weights in super().__iter__():
             call, targets = self.expected.split(batch)
-            inputs = call.args[0] if len(call.args) == 1 else call.args
-            inputs = self.expected.signature.without_targets(inputs) if isinstance(inputs, Mapping) else inputs
+            inputs = self.expected.signature.inputs_of(call)
             yield *map_leaves(lambda leaf: to_tensor(leaf) if is_array(leaf) else leaf, (inputs, targets)), weights
 
 
