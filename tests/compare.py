@@ -508,7 +508,7 @@ def flattened(name, value):
         value = value._asdict()
 
     if isinstance(value, Mapping | list | tuple):
-        if isinstance(value, Mapping) and not "state" in name.split("."):
+        if isinstance(value, Mapping) and "state" not in name.split("."):
             yield f"{name}.keys", repr(list(value))
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from flattened(f"{name}.{key}", part)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.passes import reservoir
+from pe_wrap.calibration import sample
 
 from .problems import problem
 
@@ -80,7 +80,7 @@ def main(rank, folder):
     wrapped = [torch.nn.parallel.DistributedDataParallel(model) for model in case.models]
     if rank == 0:  # Any collective call would be out of step with the other ranks.
         results["alone"] = summary(wrap(wrapped, case.train, case.val), case)
-    reservoir.MAX_ROWS = 200
+    sample.MAX_ROWS = 200
     results["capped"] = summary(pe.calibrate(val), case)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.barrier()

@@ -6,7 +6,6 @@ import itertools
 import pickle
 import re
 import warnings
-import weakref
 
 import pytest
 import torch
@@ -14,8 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble, evaluate
+from pe_wrap.base.nested import tensors
+from pe_wrap.calibration import sample
 from pe_wrap.laplace import kron
-from pe_wrap.passes import adaptation, cross_fitting
 from pe_wrap.sklearn import EnsembleClassifier, EnsembleRegressor
 
 from . import oracle
@@ -303,7 +303,7 @@ def test_files_of_format_1(task, tmp_path):
 @pytest.mark.parametrize("name", ["tokens", "backbone", "forecast", "table"])
 def test_files_of_format_2(name, tmp_path):
     pe = unpickled("2-ensembles.pickle")[name][0]
-    models, backbone = list(dict.fromkeys(models_of(pe))), pe._parts.runner.backbone
+    models, backbone = list(dict.fromkeys(models_of(pe))), pe._parts.models.backbone
     pe = ProbabilisticEnsemble.load(FORMATS / f"2-{name}.safetensors", models, backbone=backbone)
     x = {"tokens": sentences(30, words=30), "forecast": torch.rand(60, 2, 5)}.get(name, torch.randn(150, 4))
     x = {key: x[key] for key in ("input_ids", "attention_mask")} if name == "tokens" else x
@@ -463,7 +463,7 @@ def test_five_rows_in_a_hundred_are_flagged_on_average():
 
 def test_what_foreign_rows_taught_is_kept():
     def weights(pe):
-        return {signal.name: signal.weight for signal in pe._parts.state.calibration.novelty.signals}
+        return {signal.name: signal.weight for signal in pe._parts.state.calibration.detector.signals}
 
     pe = fitted().calibrate(draw("classification", 300, 1, new=False), foreign=foreign("classification"))
     taught = weights(pe)
@@ -523,20 +523,20 @@ def test_a_member_without_weight_is_adapted_too():
     assert pe.refine_weights(draw(task, 300, 4)).mixture_weights[0] > 0.3
 
 
-@pytest.mark.parametrize("size", [1, 50])
+@pytest.mark.parametrize("size", [5, 50])
 def test_a_long_stream_is_sampled_from_end_to_end_in_bounded_memory(size, monkeypatch):
-    add, held, most = cross_fitting.BatchSample.add, [], 0
+    add, most, budget = sample.Sample.add, 0, 100_000
 
-    def watched(sample, seen):
+    def watched(self, table):
         nonlocal most
-        held.append(weakref.ref(seen.targets))
-        add(sample, seen)
-        most = max(most, sum(one() is not None for one in held))
+        add(self, table)
+        storages = (tensor.untyped_storage() for tensor in tensors([self._parts, self._loose]))
+        most = max(most, sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
 
-    monkeypatch.setattr(cross_fitting.BatchSample, "add", watched)
-    monkeypatch.setattr(adaptation, "_ENTRIES", 60_000)
+    monkeypatch.setattr(sample.Sample, "add", watched)
+    monkeypatch.setattr(sample, "KEPT_BYTES", budget)
     x = draw("regression", 200 * size, 2)[0]
     y = truth("regression", x[:, :5]) + torch.linspace(0, 2, len(x))[:, None]
     pe = fitted("regression").adapt(zip(x.split(size), y.split(size)))
-    assert 10 < most < 70
+    assert 0.2 * budget < most < 1.3 * budget
     assert (pe(x) - y).mean().abs() < 0.25

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.calibration import spread
-from pe_wrap.passes import held_out, reservoir
+from pe_wrap.calibration import sample, spread
+from pe_wrap.passes import held_out
 
 from .oracle import assert_close
 from .problems import TASKS, exact_model, mlp, problem, rows, trained
@@ -118,11 +118,11 @@ def test_identical_held_out_rows_still_give_finite_novelty():
 
 
 def test_the_capped_sample_is_uniform(monkeypatch):
-    monkeypatch.setattr(reservoir, "MAX_ROWS", 1500)
+    monkeypatch.setattr(sample, "MAX_ROWS", 1500)
     case, (x, y) = problem(), rows("classification", 20_000, 3)
     order = x.norm(dim=1).argsort()
     pe = case.wrap().calibrate((x[order], y[order]))
-    assert len(held_out.read_held_out(*pe._parts, (x, y), "data", True, True).samples[0].targets) == 1500
+    assert held_out.read_held_out(*pe._parts, (x, y), "data").folds[0].rows.size == 1500
     assert pe.predict(x).novelty.mean() == pytest.approx(0.5, abs=0.03)
 
 

@@ -14,6 +14,7 @@ from scipy import stats
 from torch import nn
 
 from pe_wrap import Monitor, ProbabilisticEnsemble, abstention, evaluate, refine_members
+from pe_wrap.monitor.reference import Reference
 from pe_wrap.sklearn import EnsembleClassifier
 
 from .problems import TASKS, Net, Tagger, flagged, mlp, problem, rows, sentences
@@ -57,9 +58,9 @@ def counting(models):
 
 
 def assert_same(out, expected):
-    assert out._fields.keys() == expected._fields.keys()
-    for name, value in expected._fields.items():
-        torch.testing.assert_close(out._fields[name], value, atol=2e-3, rtol=1e-3, equal_nan=True, msg=name)
+    assert out._fields.present().keys() == expected._fields.present().keys()
+    for name, value in expected._fields.present().items():
+        torch.testing.assert_close(getattr(out._fields, name), value, atol=2e-3, rtol=1e-3, equal_nan=True, msg=name)
 
 
 def main(out):
@@ -130,10 +131,10 @@ def test_reports_rules_estimators_and_monitors_see_what_predict_returns():
     assert rule.coverage == pytest.approx(float(rule(out).float().mean()))
     np.testing.assert_allclose(EnsembleClassifier(pe).predict_proba(x.numpy()), out.probs, atol=1e-5)
 
-    held_out, tallies = pe.predict(found.val[0]), pe._parts.state.applied.reference.tallies
-    assert tallies["loss"].above[1] == (held_out.labels != found.val[1]).sum()
+    held_out, counts = pe.predict(found.val[0]), pe._parts.state.section(Reference).counts
+    assert counts["loss"].above[1] == (held_out.labels != found.val[1]).sum()
     surprises = -torch.log1p(-torch.stack(list(held_out.signals.values())))
-    assert (surprises[..., None] > tallies["signals"].cuts[:, None]).sum(1).equal(tallies["signals"].above.long())
+    assert (surprises[..., None] > counts["signals"].cuts[:, None]).sum(1).equal(counts["signals"].above.long())
     monitor = Monitor(pe)
     monitor.update(out)
     assert not monitor.update_labels(out, y).alarm
@@ -173,9 +174,9 @@ def test_an_exported_graph_follows_the_rule(tmp_path):
 )
 def test_a_new_calibration_chooses_the_rule_again(change):
     found, _, pe = wrapped()
-    before = pe._parts.state.applied.early_exit
+    before = pe._parts.state.policy
     pe, (x, y) = change(pe, found), found.test
-    assert not pe._parts.state.applied.early_exit.rank.equal(before.rank)
+    assert not pe._parts.state.policy.rank.equal(before.rank)
     with counting([member.model for member in pe.members]) as sizes:
         out = pe.predict(x)
     assert np.mean(sizes) / 2000 == pytest.approx(rule_of(pe)[1], abs=0.05)

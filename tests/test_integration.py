@@ -5,14 +5,14 @@ import torch
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.laplace import TASKS, Draws
+from pe_wrap.laplace import LIKELIHOODS, Draws
 from pe_wrap.laplace.kron import interpolation
 
 from . import oracle
 from .oracle import assert_close
 from .problems import exact, mlp, problem
 
-SOFTMAX = TASKS["classification"]
+SOFTMAX = LIKELIHOODS["classification"]
 
 
 @pytest.mark.parametrize("decades", [0, 1, 6, 14])
@@ -64,9 +64,9 @@ def test_a_tiny_epistemic_term_survives_float32(margin):
     mean, offsets = torch.randn(3, 50, 10), 0.3 * torch.randn(3, 50, 10, 40)
     mean[..., 4] += margin
     weights = torch.tensor([0.2, 0.3, 0.5], dtype=torch.float64)
-    found = SOFTMAX.summarise(Draws(mean, offsets), weights)["epistemic"]
+    found = SOFTMAX.summarise(Draws(mean, offsets), weights).epistemic
     logits = mean.double()[..., None] + offsets.double()
-    expected = oracle.from_draws("classification", logits.mT, weights)["epistemic"]
+    expected = oracle.from_draws("classification", logits.mT, weights).epistemic
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-11)
 
 
@@ -85,7 +85,7 @@ def test_novelty_does_not_rank_rounding_when_nothing_is_epistemic(task):
 def test_a_masked_class_counts_as_absent(mask):
     mean, offsets, weights = torch.randn(2, 5, 4), torch.randn(2, 5, 4, 40), torch.ones(2).double() / 2
     mean[..., 3] = mask
-    found = SOFTMAX.summarise(Draws(mean, offsets), weights)
+    found = SOFTMAX.summarise(Draws(mean, offsets), weights).present()
     expected = oracle.from_draws("classification", (mean[..., None] + offsets)[:, :, :3].double().mT, weights)
     assert_close(found["epistemic"], expected["epistemic"])
     assert_close(found["probs"], nn.functional.pad(expected["probs"], (0, 1)))

@@ -199,13 +199,13 @@ def test_a_head_on_every_pixel(task, outputs, mode, sparse, monkeypatch):
     pe = exact(model, (x, y if kept is None else y.where(kept, -100)))
     assert_matches(pe, x, model, "2", lambda m: m(x.double()).movedim(1, -1), task, kept, axis=1)
     assert pe.sample(x, 2).shape == (2, *shape)
-    assert (pe.features(x)._batches[0][0].parts[0].mixing is not None) == (sparse and mode is not None)
+    assert (pe.features(x)._tables[0].members[0].parts[0].mixing is not None) == (sparse and mode is not None)
 
 
 def test_upsampling_is_traced_back_in_float32_among_millions_of_positions():
     model = nn.Sequential(nn.Conv1d(4, 1, 1), nn.Upsample(scale_factor=2, mode="linear"))
     pe, x = exact(model, (torch.randn(4, 4, 9), torch.randn(4, 1, 18))), torch.randn(64, 4, 2**16)
-    found, last = pe.features(x)._batches[0][0], slice(-(2**17), None)
+    found, last = pe.features(x)._tables[0].members[0], slice(-(2**17), None)
     assert found.parts[0].mixing is not None
     torch.testing.assert_close(found.inputs(last)[:, :4], model[1](x[-1:])[0].T, atol=1e-5, rtol=0)
 

@@ -14,8 +14,8 @@ from scipy.stats import binom
 from torch import nn
 
 from pe_wrap import Monitor, ProbabilisticEnsemble, plot
-from pe_wrap.monitor.e_process import BLOCK, Bets, _log_stake, upper_bound
-from pe_wrap.monitor.reference import Tally
+from pe_wrap.monitor.e_process import BLOCK, EProcess, _log_stake, upper_bound
+from pe_wrap.monitor.reference import ExceedanceCounts
 
 from .problems import TASKS, Tagger, exact_model, mlp, problem, rows, sentences, trained
 
@@ -43,7 +43,7 @@ def test_bets_against_a_true_bound_win_no_more_often_than_their_risk():
     random, wins = np.random.default_rng(0), {0.3: 0, 0.6: 0}
     for rate in wins:
         for _ in range(400):
-            bets = Bets(np.array([[0.3], [1]]), np.array([[1.0], [0]]), 0.3)
+            bets = EProcess(np.array([[0.3], [1]]), np.array([[1.0], [0]]), 0.3)
             wins[rate] += any(bets.add(block, 0, False) for block in random.random((25, BLOCK, 1)) < rate)
     assert 0 < wins[0.3] <= 0.3 * 400
     assert wins[0.6] > 390
@@ -53,7 +53,7 @@ def test_cuts_keep_clear_of_ties_that_rounding_has_split():
     values = torch.tensor([0.0, 1, 2]).repeat_interleave(torch.tensor([60, 39, 1]))[:, None] + 1e-6 * torch.randn(
         100, 1
     )
-    tally = Tally.of(values)
+    tally = ExceedanceCounts.of(values)
     assert ((tally.cuts[0, :, None] - torch.arange(3)).abs() > 1e-3).all()
     assert set(tally.above[0].tolist()) == {100, 40, 1, 0}
 

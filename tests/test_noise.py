@@ -6,7 +6,7 @@ from scipy import stats
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.laplace import errors
+from pe_wrap.laplace import gaussian
 
 from .oracle import assert_close
 from .problems import Net, mlp
@@ -26,8 +26,8 @@ def inside(out, y, level):
 @pytest.mark.parametrize("tails", [3, 4, 6, 10])
 def test_the_errors_are_students(tails):
     reference, z = stats.t(tails, scale=(1 - 2 / tails) ** 0.5), torch.linspace(-9, 9, 37).double()
-    assert_close(errors.log_density(z.square(), tails), reference.logpdf(z), 1e-10)
-    assert_close(errors.share_below(z, tails), reference.cdf(z), 1e-10)
+    assert_close(gaussian.log_density(z.square(), tails), reference.logpdf(z), 1e-10)
+    assert_close(gaussian.cdf(z, tails), reference.cdf(z), 1e-10)
 
 
 def test_constant_gaussian_noise_gets_no_further_parameter():

@@ -45,10 +45,10 @@ def test_the_signals_are_mahalanobis_distances():
         "early_layer": distances(train[:1], new[:1], *probs)[0].log(),
         "weak_evidence": logits.mean(1) - logits.amax(1),
     }
-    gaussians = pe._parts[0].readout(pe._parts[1]).gaussians
-    found = next(gaussians.each_chunk(lambda _, m: m.signals[1], pe.features(inputs[1])._batches[0], None, True, 0))
-    for name, values in zip(gaussians.signal_names, found.T, strict=True):
-        assert_close(values, expected[name], 1e-5)
+    mixture = pe._parts.state.predictive(torch.device("cpu")).mixture
+    _, moments = next(mixture.chunks(pe.features(inputs[1])._tables[0], None, signals=True, points=0))
+    for signal, values in zip(mixture.signals, moments.signals[1].T, strict=True):
+        assert_close(values, expected[signal.name], 1e-5)
     assert pe.predict(inputs[1]).signals.keys() == {"epistemic", *expected}
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pe_wrap import ProbabilisticEnsemble
-from pe_wrap.laplace import TASKS, laplace_torch, prior
+from pe_wrap.laplace import LIKELIHOODS, curvature, laplace_torch
 
 from . import oracle
 from .oracle import assert_close
@@ -192,7 +192,7 @@ def test_batching_and_order_do_not_change_the_fit(structure):
 @pytest.mark.parametrize("task", ["classification", "multilabel"])
 @pytest.mark.parametrize("many_weights", [0, 2**16])
 def test_the_prior_maximises_the_evidence_from_autodiff(structure, task, many_weights, monkeypatch):
-    monkeypatch.setattr(prior, "_MANY_WEIGHTS", many_weights)
+    monkeypatch.setattr(curvature, "_MANY_WEIGHTS", many_weights)
     case = problem(task, double=True)
     model, x = case.models[0], case.train[0].double()
     curvature = oracle.curvature(task, *oracle.jacobian(model, "2", lambda m: m(x)), structure)
@@ -211,12 +211,12 @@ def test_the_prior_maximises_the_evidence_from_autodiff(structure, task, many_we
 @pytest.mark.parametrize("value", [0.0, 1e-300, 1e-30, 1e-20, 1e-12, 1e-8, 1e-3, 1.0, 1e12])
 def test_the_prior_for_equal_eigenvalues_solves_a_quadratic(value, loss):
     theta, values = torch.full((4, 25), 0.5).double(), torch.full((100,), value, dtype=torch.float64)
-    head = laplace_torch.TrainedHead(TASKS["regression"], theta, torch.zeros_like(theta), rows=10**9, loss=loss)
+    head = laplace_torch.TrainedHead(LIKELIHOODS["regression"], theta, torch.zeros_like(theta), rows=10**9, loss=loss)
     evidence = laplace_torch.fitted(head, "diag", values).log_marginal_likelihood
     # δ θ² = e / (e + δ), until the widest prior takes over.
     root = 8 * value / (value + math.sqrt(value**2 + 16 * value)) if value else 0.0
     expected = max(root, 4 * math.exp(-39))
-    assert prior.evidence_optimum(evidence, values, 25.0) == pytest.approx(expected, rel=1e-5, abs=0)
+    assert curvature.evidence_optimum(evidence, values, 25.0) == pytest.approx(expected, rel=1e-5, abs=0)
 
 
 @pytest.mark.parametrize("structure", STRUCTURES)

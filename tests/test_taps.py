@@ -29,7 +29,7 @@ def test_a_convolution_is_read_as_its_inputs_mean_and_deviation():
     model, x = cnn(), torch.randn(30, 4, 9, 9)
     pe = wrap(model, x)
     assert layers(pe) == ["0", "2", "4"]
-    for depth, found in zip((0, 2, 4), pe.features(x)._batches[0][0].earlier(slice(None))):
+    for depth, found in zip((0, 2, 4), pe.features(x)._tables[0].members[0].earlier(slice(None))):
         values = model[:depth](x).flatten(2)
         assert_close(found, torch.cat([values.mean(2), values.std(2, correction=0)], 1))
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())

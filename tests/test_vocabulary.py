@@ -12,8 +12,10 @@ from scipy.optimize import minimize_scalar
 from torch import nn
 
 from pe_wrap import Monitor, ProbabilisticEnsemble, evaluate, select
-from pe_wrap.laplace import VOCABULARY, Draws
-from pe_wrap.laplace.vocabulary import in_brief, likeliest_of
+from pe_wrap.base.rows import Layout
+from pe_wrap.base.table import FeatureTable, MemberFeatures
+from pe_wrap.laplace import Draws
+from pe_wrap.laplace.vocabulary import Vocabulary
 
 from .oracle import assert_close, entropy
 from .problems import flagged, mlp
@@ -52,16 +54,17 @@ def over_confident():
 
 @pytest.mark.parametrize("size", [0.3, 3.0, 20.0])
 @pytest.mark.parametrize("soft", [False, True])
-def test_a_brief_row_has_its_labels_probability_at_any_temperature(size, soft):
+def test_a_shortened_row_has_its_labels_probability_at_any_temperature(size, soft):
     logits = size * torch.randn(1, 40, WORDS)
     logits[..., :7] = torch.finfo(torch.float32).min
     labels = torch.cat([logits[0, :20].argmax(1), 7 + logits[0, 20:, 7:].argsort(1)[:, -500]])
     targets = F.one_hot(labels, WORDS).float()
     targets = 0.7 * targets + 0.3 * targets.roll(1, 0) if soft else targets
-    brief = in_brief(logits, likeliest_of(logits), targets)
+    short = Vocabulary().shorten(FeatureTable([MemberFeatures(logits[0], Layout((40,), -1), ())], targets=targets))
+    mean, log_sizes = short.members[0].logits[None], short.members[0].shortlist.log_sizes[None]
     for temperature in (0.5, 1.0, 3.0):
-        draws = Draws(brief.mean / temperature, brief.mean, sizes=brief.sizes).plain()
-        found = VOCABULARY.nll(draws, torch.ones(1), brief.targets).sum(1)
+        draws = Draws(mean / temperature, mean, log_sizes=log_sizes).plain()
+        found = Vocabulary().nll(draws, torch.ones(1), short.targets).sum(1)
         expected = F.cross_entropy(logits[0].double() / temperature, targets.double(), reduction="none")
         torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=4e-3)
 

@@ -64,7 +64,7 @@ def to_records(tensors: dict[str, Tensor], old: Plain) -> Plain:
         shaped = fit["cross_fitted"] or not weights.allclose(weights[:1])
         sections += [
             names.optional("classes.rows") and {"type": "ClassPriors"} | (names / "classes").all(),
-            _baselines(names, calibration),
+            calibration["labelled"] and _baselines(names, calibration),
             calibration["early_exit"] and _early_exit(_Names(tensors, "early_exit"), calibration["early_exit"], names),
             _reference(names, calibration, shaped),
         ]
@@ -84,7 +84,7 @@ def _fit(noise: _Names, old: Plain) -> Plain:
         "dtype": "float64" if old["double"] else "float32",
         "form": old["form"],
         "cross_fitted": old["cross_fitted"],
-        "rows_used": {_USES[name]: trace for name, trace in old["traces"].items()},
+        "rows_used": {_USES[name]: trace for name, trace in old["traces"].items() if trace["highest"] > -(2**63)},
     }
 
 

@@ -54,7 +54,7 @@ def decode(hint: Any, stored: Any, tensors: Mapping[str, Tensor], sizes: Sizes) 
         _check_shape(stored, list(_found(stored, tensors).shape) if kind is Tensor else [stored], axes.split(), sizes)
         return decode(kind, stored, tensors, sizes)
     if hint is Tensor:
-        return _found(stored, tensors).detach().to("cpu", copy=True)
+        return _found(stored, tensors).detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if hint is torch.dtype:
         return {"float32": torch.float32, "float64": torch.float64}[stored]
     if origin is tuple:
