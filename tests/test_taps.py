@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from pe_wrap import ProbabilisticEnsemble
 
 from .oracle import assert_close
-from .problems import sentences
+from .problems import Net, sentences
 
 
 def wrap(model, data, val=None, **options):
@@ -17,7 +17,7 @@ def wrap(model, data, val=None, **options):
 
 
 def layers(pe):
-    return [tap.layer for tap in pe._parts[1].members[0].fitted.head.hooks]
+    return [hook.layer for hook in pe._parts[1].members[0].fitted.head.hooks]
 
 
 def cnn(width=8):
@@ -104,3 +104,96 @@ def test_padding_changes_no_rows_score(make):
     for row, length in enumerate(test["attention_mask"].sum(1).tolist()):
         alone = inputs({key: value[row : row + 1] for key, value in test.items()}, length)
         assert pe.predict(alone).novelty_score.item() == pytest.approx(padded[row].item(), rel=5e-3, abs=5e-3)
+
+
+def with_parameters(model, names):
+    """Return the same model, with these names for the parameters of its `forward`."""
+    listed = ", ".join(names)
+    forward = eval(f"lambda self, {listed}: self.model({listed})")
+    renamed = type("Renamed", (nn.Module,), {"forward": forward})()
+    renamed.model = model
+    return renamed
+
+
+@pytest.mark.parametrize("name", ["tgt", "decoder_input_ids"])
+def test_a_taggers_parameter_may_have_any_name(name):
+    model = nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
+    train, val = ((torch.randint(1, 30, (60, 6)), torch.randint(3, (60, 6))) for _ in range(2))
+    usual, renamed = (wrap(with_parameters(model, [own]), train, val) for own in ("ids", name))
+    assert layers(renamed) == layers(usual) == ["model.1"]
+    assert_close(renamed.predict(val[0]).novelty_score, usual.predict(val[0]).novelty_score)
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(30, 8, padding_idx=0), nn.Linear(8, 3)
+        self.inner, self.attention = nn.Linear(8, 8), nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, source, answer, real=None):
+        memory, ignored = self.inner(self.table(source)), source == 0 if real is None else real == 0
+        return self.head(self.attention(self.table(answer), memory, memory, key_padding_mask=ignored)[0])
+
+
+@pytest.mark.parametrize("length", [6, 9])
+@pytest.mark.parametrize("names", [("src", "tgt"), ("question", "answer"), ("question", "answer", "question_mask")])
+def test_a_translator_is_known_by_what_it_does(names, length):
+    """The source's padding is not the answer's, even where the two have one length."""
+    real = torch.arange(length) < torch.randint(2, length + 1, (40, 1))
+    inputs = (torch.randint(1, 30, (40, length)) * real, torch.randint(1, 30, (40, 6)), real.long())[: len(names)]
+    pe = wrap(with_parameters(Translator(), names), [(*inputs, torch.randint(3, (40, 6)))])
+    assert layers(pe) == []
+    assert pe.predict(*inputs).probs.isfinite().all()
+
+
+@pytest.mark.parametrize("second", ["tied", "unread", "static"])
+def test_a_tagger_with_a_second_input_is_no_translator(second):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.inner, self.head = nn.Embedding(30, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+
+        def forward(self, words, tgt):
+            hidden = self.table(words)
+            if second != "unread":
+                hidden = hidden + (self.table(tgt) if second == "tied" else tgt[:, None] / 30)
+            return self.head(self.inner(hidden).tanh())
+
+    words, other = torch.randint(1, 30, (40, 6)), torch.randint(1, 30, (40, 8 if second == "static" else 6))
+    assert layers(wrap(Tagger(), [(words, other, torch.randint(3, (40, 6)))])) == ["inner"]
+
+
+def test_a_model_that_fails_on_three_rows_says_why():
+    def run(s, x):
+        if len(x) == 3:
+            raise KeyError("no kernel for 3 rows")
+        return s.head(s.inner(x).relu())
+
+    model, x = Net(run, inner=nn.Linear(4, 8), head=nn.Linear(8, 3)), torch.randn(30, 4)
+    with pytest.raises(ValueError, match="KeyError.*no kernel for 3 rows") as error:
+        wrap(model, x, novelty_layers=["inner"])
+    assert isinstance(error.value.__cause__, KeyError)
+
+
+def test_members_that_are_summarised_together_keep_their_own_activations():
+    """The third model has other shapes, and each overwrites what its hooked layers read."""
+
+    def run(s, x):
+        hidden = s.stem(x)
+        mixed = s.mix(hidden)
+        flat = hidden.add_(mixed).flatten(1)
+        wide = s.wide(flat)
+        flat.zero_()
+        return s.head(wide)
+
+    def make(width):
+        convolutions = {"stem": nn.Conv2d(4, width, 1), "mix": nn.Conv2d(width, width, 1)}
+        return Net(run, **convolutions, wide=nn.Linear(25 * width, 8), head=nn.Linear(8, 3))
+
+    models, x = [make(8), make(8), make(6), make(8)], torch.randn(30, 4, 5, 5)
+    together = wrap(models, x).features(x[:2])._batches[0]
+    for model, found in zip(models, together):
+        alone = wrap(model, x).features(x[:2])._batches[0][0]
+        assert len(alone.activations) == 3
+        for one, other in zip(found.earlier(slice(None)), alone.earlier(slice(None)), strict=True):
+            assert_close(one, other)

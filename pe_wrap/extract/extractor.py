@@ -1,15 +1,15 @@
-"""Runs each model once on a batch, and reads what its heads saw."""
+"""Runs each model once on a batch, and a shared backbone once for all of them, and reads what each head saw."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..base.memory import CHUNK_ENTRIES
 from ..base.nested import children, plain
 from ..base.rows import Layout, as_rows, sampled
 from ..base.settings import CPU, at_least_float32, without_autocast
@@ -17,180 +17,222 @@ from ..base.table import LayerInput, MemberFeatures, Tapped
 from ..data.calls import Call
 from ..data.language import DECODER_MASK
 from .head import Head
-from .hooks import ATTENTION_MASK, FeatureHook, Inputs
+from .hooks import ATTENTION_MASK, Hooks, Inputs, JointSummaries, Summaries, by_row
 from .model import WRAP_REMEDY, Chained, WrappedModel
 from .operations import OWN
 from .outputs import VARIANCE_FORMS, Unexplained, follow, mean_and_noise
-from .recorder import Recorder, Wanted
+from .recorder import CaughtLayer, Recorder, WatchList
 from .transform import OutputTransform
 
-
-class ModelExtractor:
-    """What is settled about one source: how it is called, and where its heads and taps are.
-
-    It holds for as long as the model holds the same tensors. Unless `tapped`, it skips what only novelty needs.
-    """
-
-    def __init__(self, source: WrappedModel, heads: Sequence[Head], hooked: bool, backbone_only: bool = False) -> None:
-        self.source, self.heads, self._hooked, self._like = source, heads, hooked, source.first_weight
-        layers = [layer for head in heads for layer in head.layers]
-        hooks = [tap for head in heads for tap in head.hooks if hooked]
-        self._module = source.model.get_submodule("backbone") if backbone_only else source.model
-        if backbone_only:  # A computed weight is known by how many of its shape came before it, there too.
-            layers, hooks = (
-                [one for one in layers if one.shape],
-                [one for one in hooks if not one.weight.startswith(OWN)],
-            )
-        self._wanted = Wanted(source.model, layers, hooks)
-
-    def run(self, call: Call) -> tuple[Any, Recorder]:
-        """Return the model's output, and the tape of its pass."""
-        return self.source.call(call, self.heads[0].input_options, self._tape, self._module, self._like)
-
-    def run_after(self, shared: Any, before: Recorder) -> tuple[Any, Recorder]:
-        """Do the same from the result of running the backbone."""
-        assert isinstance(self._module, Chained)
-        with Recorder(self._wanted, self.heads[0].padding, before.hooks.inputs) as tape:
-            tape.counts.update(before.counts)
-            tape.hooks.sights.update(before.hooks.sights)
-            return self._module.finish(shared), tape
-
-    def features(self, output: Any, tape: Recorder, head: Head) -> MemberFeatures:
-        """Return what one of its heads saw."""
-        try:
-            found = read(self.source, output, tape, head)
-        except Unexplained as error:
-            raise ValueError(
-                f"{self.source.label}: on this batch the head {head.name!r} does not explain the output: {error}. "
-                + WRAP_REMEDY
-            ) from None
-        positions, padding = found.layout.positions, head.padding
-        if self._hooked and head.hooks:
-            found = found._replace(activations=tuple([self._layer(tape, tap, positions) for tap in head.hooks]))
-        if padding and padding.of_outputs and (real := padding.real(tape.hooks.inputs, positions[1])) is not None:
-            found = found._replace(
-                real=real.flatten().to(found.logits.device), masked=padding.input in (ATTENTION_MASK, DECODER_MASK)
-            )
-        return found
-
-    def no_rows(self, head: Head) -> MemberFeatures:
-        """Return the features of an empty batch, on which many models fail."""
-        mean, width = self._like.new_empty(0, head.outputs), head.width(self.source.model) - head.has_bias
-        return MemberFeatures(
-            logits=mean,
-            layout=Layout((0,), head.axis, head.arranged),
-            parts=(LayerInput(mean.new_empty(0, width), head.has_bias),),
-            variance=None if self.source.variance is None else mean,
-            activations=tuple((mean.new_empty(0, tap.size), None) for tap in head.hooks),
-        )
-
-    def _tape(self, fed: Call) -> Recorder:
-        padding = self.heads[0].padding
-        return Recorder(self._wanted, padding, self.source.signature.named(fed) if self._hooked or padding else None)
-
-    def _layer(self, tape: Recorder, tap: FeatureHook, positions: tuple[int, ...]) -> Tapped:
-        if (found := tape.hooks.arranged(tap, positions)) is None:
-            raise ValueError(
-                f"{self.source.label}: novelty reads the layer {tap.layer!r}, which on this batch did not run, or did "
-                "not have one row for each row of the output. Check that the inputs have their batch axis, as x[None] "
-                "gives it to one row. If they do, fit again with other novelty_layers=, or () for none."
-            )
-        return found
+_PRECISE_ENTRIES = 8 * CHUNK_ENTRIES
+"""Larger outputs are first replayed in float32, which takes half the memory."""
 
 
 class Extractor:
-    """Those of all members. Members of one source follow each other."""
+    """Maps a batch to each member's features. Members of one model follow each other.
+
+    It holds for as long as the models hold the same tensors. Unless `hooked`, it skips what only novelty needs.
+    """
 
     def __init__(self, sources: Sequence[WrappedModel], heads: Sequence[Head], hooked: bool) -> None:
+        self.sources = sources
+        self._heads = heads
+        self._hooked = hooked
         groups = groupby(zip(sources, heads, strict=True), key=lambda member: member[0])
-        self._plans = [ModelExtractor(source, [head for _, head in members], hooked) for source, members in groups]
-        self._backbone = (
-            None if sources[0].backbone is None else ModelExtractor(sources[0], heads, hooked, backbone_only=True)
-        )
-        self.sources, self._hooked = sources, hooked
-        self._skips_empty = heads[0].ndim <= 2 and not heads[0].traced_routes
+        self._models = [_ModelExtractor(wrapped, [head for _, head in own], hooked) for wrapped, own in groups]
+        self._backbone = None
+        if sources[0].backbone is not None:
+            self._backbone = _ModelExtractor(sources[0], heads, hooked, backbone_only=True)
+        is_traced = bool(heads[0].traced_routes)
+        self._skips_empty = heads[0].ndim <= 2 and not is_traced
+        self._summarises_jointly = hooked and len(self._models) > 1 and not is_traced
 
     def __call__(self, call: Call) -> list[MemberFeatures]:
         """Return what each member's head saw."""
         if self._skips_empty and call.is_empty():
-            return [plan.no_rows(head) for plan in self._plans for head in plan.heads]
-        found, shared = list[MemberFeatures](), self._backbone and self._backbone.run(call)
-        for plan in self._plans:
-            output, tape = plan.run_after(*shared) if shared else plan.run(call)
-            found += [plan.features(output, tape, head) for head in plan.heads]
-            if self._hooked and plan is self._plans[0]:
-                found[0] = found[0]._replace(missing=_missing(tape.hooks.inputs, found[0].layout.positions[0]))
-        for source, own in zip(self.sources, found, strict=True):
-            if own.layout.positions != found[0].layout.positions or own.logits.shape[1] != found[0].logits.shape[1]:
-                shapes = [one.layout.shape(one.logits.shape[1]) for one in (own, found[0])]
-                raise ValueError(
-                    f"{source.label} gives outputs of shape {shapes[0]}, but member 0 gives {shapes[1]}. "
-                    "All members must predict the same outputs."
+            return [model.no_rows(head) for model in self._models for head in model.heads]
+        joint = JointSummaries() if self._summarises_jointly else None
+        shared = self._backbone and self._backbone.run(call, None)
+        members, summaries = list[MemberFeatures](), list[Summaries]()
+        for model in self._models:
+            done = model.run_after(shared, joint) if shared else model.run(call, joint)
+            for head in model.heads:
+                members.append(model.features(done, head))
+                summaries.append(done.recorder.hooks.summaries)
+            if self._hooked and model is self._models[0]:
+                members[0] = members[0]._replace(
+                    missing=_missing(done.recorder.hooks.inputs, members[0].layout.positions[0])
                 )
-        return found
+        if joint:
+            joint.finish()
+        for number, (wrapped, head) in enumerate(zip(self.sources, self._heads, strict=True)):
+            if self._hooked and head.hooks:
+                own = summaries[number] | shared.recorder.hooks.summaries if shared else summaries[number]
+                activations = _activations(wrapped, head, own, members[number].layout.positions)
+                members[number] = members[number]._replace(activations=activations)
+            _check_same_outputs(wrapped, members[number], members[0])
+        return members
+
+
+class _Pass(NamedTuple):
+    """A finished forward pass."""
+
+    output: Any
+    recorder: Recorder
+
+
+class _ModelExtractor:
+    """What is settled about one model: how it is called, and where its heads and hooks are."""
+
+    def __init__(self, wrapped: WrappedModel, heads: Sequence[Head], hooked: bool, backbone_only: bool = False) -> None:
+        self.heads = heads
+        self._wrapped = wrapped
+        self._like = wrapped.first_weight
+        self._padding = heads[0].padding
+        self._reads_inputs = hooked or self._padding is not None
+        self._module = wrapped.model
+        layers = [layer for head in heads for layer in head.layers]
+        hooks = [hook for head in heads for hook in head.hooks if hooked]
+        if backbone_only:
+            self._module = wrapped.model.get_submodule("backbone")
+            # A computed weight is known by how many of its shape came before it, in the backbone too.
+            layers = [layer for layer in layers if layer.shape]
+            hooks = [hook for hook in hooks if not hook.weight.startswith(OWN)]
+        self._watched = WatchList(wrapped.model, layers, hooks)
+
+    def run(self, call: Call, joint: JointSummaries | None) -> _Pass:
+        """Run the model."""
+
+        def recorder_for(fed: Call) -> Recorder:
+            inputs = self._wrapped.signature.named(fed) if self._reads_inputs else {}
+            return Recorder(self._watched, Hooks(self._watched.hooks, self._padding, inputs, joint))
+
+        return _Pass(*self._wrapped.call(call, self.heads[0].input_options, recorder_for, self._module, self._like))
+
+    def run_after(self, backbone: _Pass, joint: JointSummaries | None) -> _Pass:
+        """Run the model on its backbone's output."""
+        assert isinstance(self._module, Chained)
+        hooks = Hooks(self._watched.hooks, self._padding, backbone.recorder.hooks.inputs, joint)
+        with Recorder(self._watched, hooks) as recorder:
+            recorder.counts.update(backbone.recorder.counts)
+            return _Pass(self._module.finish(backbone.output), recorder)
+
+    def features(self, done: _Pass, head: Head) -> MemberFeatures:
+        """Return what one of its heads saw, and which positions are padding."""
+        try:
+            found = read_head(self._wrapped, done.output, done.recorder, head)
+        except Unexplained as error:
+            raise ValueError(
+                f"{self._wrapped.label}: on this batch the head {head.name!r} does not explain the output: {error}. "
+                + WRAP_REMEDY
+            ) from None
+        padding = head.padding
+        if padding is None or not padding.of_outputs:
+            return found
+        real = padding.real(done.recorder.hooks.inputs, found.layout.positions[1])
+        if real is None:
+            return found
+        masked = padding.input in (ATTENTION_MASK, DECODER_MASK)
+        return found._replace(real=real.flatten().to(found.logits.device), masked=masked)
+
+    def no_rows(self, head: Head) -> MemberFeatures:
+        """Return the features of an empty batch, on which many models fail."""
+        logits = self._like.new_empty(0, head.outputs)
+        width = head.width(self._wrapped.model) - head.has_bias
+        return MemberFeatures(
+            logits=logits,
+            layout=Layout((0,), head.axis, head.arranged),
+            parts=(LayerInput(logits.new_empty(0, width), head.has_bias),),
+            variance=None if self._wrapped.variance is None else logits,
+            activations=tuple((logits.new_empty(0, hook.size), None) for hook in head.hooks),
+        )
+
+
+def _activations(
+    wrapped: WrappedModel, head: Head, summaries: Summaries, positions: tuple[int, ...]
+) -> tuple[Tapped, ...]:
+    activations = []
+    for hook in head.hooks:
+        activation = by_row(summaries.get(hook), hook, positions)
+        if activation is None:
+            raise ValueError(
+                f"{wrapped.label}: novelty reads the layer {hook.layer!r}, which on this batch did not run, or did "
+                "not have one row for each row of the output. Check that the inputs have their batch axis, as x[None] "
+                "gives it to one row. If they do, fit again with other novelty_layers=, or () for none."
+            )
+        activations.append(activation)
+    return tuple(activations)
+
+
+def _check_same_outputs(wrapped: WrappedModel, found: MemberFeatures, first: MemberFeatures) -> None:
+    if found.layout.positions != first.layout.positions or found.logits.shape[1] != first.logits.shape[1]:
+        own, expected = (member.layout.shape(member.logits.shape[1]) for member in (found, first))
+        raise ValueError(
+            f"{wrapped.label} gives outputs of shape {own}, but member 0 gives {expected}. "
+            "All members must predict the same outputs."
+        )
 
 
 def _missing(inputs: Inputs, examples: int) -> Tensor | None:
     """Tell whose inputs hold NaN. A sum of squares is NaN just then, and is ten times as fast as testing each entry."""
-    floats = [t for t in inputs.values() if t.is_floating_point() and t.layout == torch.strided and t.ndim]
-    floats = [t if t.ndim > 1 else t[:, None] for t in floats if t.shape[0] == examples]
-    norms = [torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim))) for tensor in floats]
-    return reduce(torch.add, norms).isnan() if norms else None
+    total = None
+    for given in inputs.values():
+        if given.is_floating_point() and given.layout == torch.strided and given.ndim and given.shape[0] == examples:
+            rows = given if given.ndim > 1 else given[:, None]
+            norm = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.ndim)))
+            total = norm if total is None else total + norm
+    return None if total is None else total.isnan()
 
 
-_PRECISE_ENTRIES = 2**22
-"""Larger outputs are first replayed in float32, which takes half the memory."""
+def read_head(wrapped: WrappedModel, output: Any, recorder: Recorder, head: Head) -> MemberFeatures:
+    """Return a head's features in a recorded pass, or raise `Unexplained`.
 
+    Mostly the output holds the values of one layer, whose input is then φ. The steps' names show that at no cost, or
+    else the values do. Otherwise the steps are replayed.
+    """
+    _check_layers(wrapped, recorder, head)
+    layer = recorder.caught[head.parts[0].layer]
+    if wrapped.variance is None and (layout := _layout_by_names(output, recorder, layer, head)):
+        return _own_features(layer, head, layout)
 
-def read(source: WrappedModel, output: Any, tape: Recorder, head: Head) -> MemberFeatures:
-    """Return the features, or raise `Unexplained`."""
-    for part in head.parts:
-        if (calls := tape.calls(part.layer)) != part.layer.calls:
-            if part.layer.shape:
-                raise source.changed()
-            raise Unexplained(f"it is called {calls} times in one pass")
-    if head.stored is not None and not head.traced_routes:
-        computed, change = any(part.layer.marks for part in head.parts), theta_of(tape, head) - head.stored
-        if not (change.norm(dim=1) <= 0.02 * computed * head.stored.norm(dim=1)).all():
-            raise source.changed()
-    if source.variance is None and (found := _passed_on(output, tape, head)):
-        return found
-    result, noise = main_output(source, output, tape, head)
+    result, noise = main_output(wrapped, output, recorder, head)
     shape = shape_of(result, head)
-    usual = len(shape) == head.ndim and (head.axis is None or shape[head.axis] == head.outputs)
-    if not usual and not (head.plain and tape.is_output(head.parts[0].layer, result)):
+    is_usual = len(shape) == head.ndim and (head.axis is None or shape[head.axis] == head.outputs)
+    if not is_usual and not (head.plain and recorder.steps.is_output(layer, result)):
         raise Unexplained(f"the output's shape {tuple(result.shape)} is not of the kind of the first batch's")
     with without_autocast(result.device):
-        found = _rearranged(tape, head, result, shape) or _through_steps(tape, head, result, shape)
+        layout = _layout_by_values(result, shape, recorder, layer, head)
+        found = _own_features(layer, head, layout) if layout else _replayed_features(recorder, head, result, shape)
     found = found._replace(layout=found.layout._replace(arranged=head.arranged))
-    if noise is None or source.variance is None:
+    if noise is None or wrapped.variance is None:
         return found
-    variance = VARIANCE_FORMS[source.variance](plain(noise).to(at_least_float32(noise.dtype)))
+    variance = VARIANCE_FORMS[wrapped.variance](plain(noise).to(at_least_float32(noise.dtype)))
     return found._replace(variance=found.layout.rows(variance, head.outputs))
 
 
-def theta_of(tape: Recorder, head: Head) -> Tensor:
+def theta_of(recorder: Recorder, head: Head) -> Tensor:
     """Return the weights that the head's layers were given."""
-    return head.assembled([tape.weights(part) for part in head.parts])
+    return head.assembled([recorder.weights(part) for part in head.parts])
 
 
 def shape_of(result: Tensor, head: Head) -> torch.Size:
     """Join the `arranged` axes, and put back the batch axis that a bare `squeeze()` drops from a single row."""
-    shape, count = result.shape, len(head.arranged)
-    shape = torch.Size([*shape[:-count], shape[-count:].numel()]) if count else shape
+    shape = result.shape
+    if count := len(head.arranged):
+        shape = torch.Size([*shape[:-count], shape[-count:].numel()])
     return torch.Size([1] * (head.ndim - len(shape))) + shape
 
 
-def main_output(source: WrappedModel, output: Any, tape: Recorder, head: Head) -> tuple[Tensor, Tensor | None]:
+def main_output(wrapped: WrappedModel, output: Any, recorder: Recorder, head: Head) -> tuple[Tensor, Tensor | None]:
     """Return the tensor that the head must explain, and the predicted noise if `variance=` was given."""
-    if source.variance is None and head.slot is None:
+    if wrapped.variance is None and head.slot is None:
         return follow(output, head.path), None
-    if isinstance(output, torch.distributions.Normal) and source.variance not in (None, "std"):
-        raise ValueError(f'{source.label} returns a Normal, which holds a deviation. Pass variance="std".')
-    axis = 1 if tape.roots[head.parts[0].layer].call.axis == 1 else -1
-    with tape:  # Picking a member, and splitting means from variances, are further steps after the head.
+    if isinstance(output, torch.distributions.Normal) and wrapped.variance not in (None, "std"):
+        raise ValueError(f'{wrapped.label} returns a Normal, which holds a deviation. Pass variance="std".')
+    axis = 1 if recorder.caught[head.parts[0].layer].call.axis == 1 else -1
+    with recorder:  # Picking a member, and splitting means from variances, are further steps after the head.
         output = head.slot.pick(output) if head.slot else output
-        if source.variance is None:
+        if wrapped.variance is None:
             return follow(output, head.path), None
         result, noise = mean_and_noise(output, head.path, axis)
     if noise.numel() != result.numel():
@@ -198,70 +240,96 @@ def main_output(source: WrappedModel, output: Any, tape: Recorder, head: Head) -
     return result, noise
 
 
-def _own_output(tape: Recorder, head: Head) -> MemberFeatures:
-    root = tape.roots[head.parts[0].layer]
-    inputs = LayerInput(as_rows(root.call.features, -1), head.has_bias, window=root.call.window)
-    return MemberFeatures(as_rows(root.output, root.call.axis), Layout.of(root.output, root.call.axis), (inputs,))
+def _check_layers(wrapped: WrappedModel, recorder: Recorder, head: Head) -> None:
+    """Check that the head's layers ran as often, and with the same weights, as when it was found."""
+    for part in head.parts:
+        if (calls := recorder.calls(part.layer)) != part.layer.calls:
+            if part.layer.shape:
+                raise wrapped.changed()
+            raise Unexplained(f"it is called {calls} times in one pass")
+    if head.stored is not None and not head.traced_routes:
+        # A computed weight is rounded anew on each device and in each precision.
+        tolerance = 0.02 if any(part.layer.marks for part in head.parts) else 0.0
+        change = theta_of(recorder, head) - head.stored
+        if not (change.norm(dim=1) <= tolerance * head.stored.norm(dim=1)).all():
+            raise wrapped.changed()
 
 
-def _passed_on(output: Any, tape: Recorder, head: Head) -> MemberFeatures | None:
-    """Return the features if the steps' names show that they keep the layer's output. No value is read or replayed."""
+def _own_features(layer: CaughtLayer, head: Head, layout: Layout) -> MemberFeatures:
+    inputs = LayerInput(as_rows(layer.call.features, -1), head.has_bias, window=layer.call.window)
+    return MemberFeatures(as_rows(layer.output, layer.call.axis), layout, (inputs,))
+
+
+def _layout_by_names(output: Any, recorder: Recorder, layer: CaughtLayer, head: Head) -> Layout | None:
+    """Return the output's layout if the steps' names show that it holds the layer's values."""
     slot = head.slot
     if slot and isinstance(output, list | tuple) and slot.axis == 0 and len(output) == slot.members:
         output, slot = output[slot.number], None
     for key in head.path:
         output = (children(output) or {}).get(key)
-    simple = head.is_whole_layer and not head.arranged and isinstance(output, Tensor)
-    if not simple or not tape.only_passes_on(head.parts[0].layer, output, head.link, slot):
+    if not head.is_whole_layer or head.arranged or not isinstance(output, Tensor):
         return None
-    found, shape = _own_output(tape, head), list(output.shape)
+    layout = Layout.of(layer.output, layer.call.axis)
+    if head.plain and slot is None and recorder.steps.is_output(layer, output):
+        return layout
+    if not recorder.steps.only_pass_on(layer, output, head.link, slot):
+        return None
+    shape = list(output.shape)
     if slot:
         del shape[slot.axis]
-    if found.logits.shape[1] != head.outputs or found.layout.axis != (head.axis or -1) or len(shape) != head.ndim:
+    if layout.axis != (head.axis or -1) or layer.output.shape[layout.axis] != head.outputs or len(shape) != head.ndim:
         return None
     if head.axis is None:  # The one unit's axis was squeezed out.
-        return found._replace(layout=Layout(tuple(shape), None)) if tuple(shape) == found.layout.positions else None
-    return found if tuple(shape) == found.layout.shape(head.outputs) else None
+        return Layout(layout.positions, None) if tuple(shape) == layout.positions else None
+    return layout if tuple(shape) == layout.shape(head.outputs) else None
 
 
-def _rearranged(tape: Recorder, head: Head, result: Tensor, shape: torch.Size) -> MemberFeatures | None:
-    """Return the features if the result has the values of the layer's own output, however they were moved about."""
+def _layout_by_values(
+    result: Tensor, shape: torch.Size, recorder: Recorder, layer: CaughtLayer, head: Head
+) -> Layout | None:
+    """Return the result's layout if its rows equal the layer's, however they were moved about."""
     if not head.is_whole_layer or head.link:
         return None
-    found = _own_output(tape, head)
-    if tape.is_output(head.parts[0].layer, result):
-        return found
-    result = plain(result).reshape(shape).to(found.logits.device)
-    if head.traced_routes or (rows := as_rows(result, head.axis)).shape != found.logits.shape:
+    if recorder.steps.is_output(layer, result):
+        return Layout.of(layer.output, layer.call.axis)
+    if head.traced_routes:
         return None
-    same = ((rows == found.logits) | (rows.isnan() & found.logits.isnan())).all() & found.logits.any()
-    return found._replace(layout=Layout.of(result, head.axis)) if same else None
+    result = plain(result).reshape(shape).to(layer.output.device)
+    rows, own = as_rows(result, head.axis), as_rows(layer.output, layer.call.axis)
+    if rows.shape != own.shape:
+        return None
+    equal = (rows == own) | (rows.isnan() & own.isnan())
+    return Layout.of(result, head.axis) if equal.all() & own.any() else None  # Zeros would hide a factor.
 
 
-def _through_steps(tape: Recorder, head: Head, result: Tensor, shape: torch.Size) -> MemberFeatures:
+def _replayed_features(recorder: Recorder, head: Head, result: Tensor, shape: torch.Size) -> MemberFeatures:
     routes: Sequence[str | None] = head.traced_routes or [None] * len(head.parts)
     parts = head.parts[-len(routes) :]  # Joined layers read the same features, so a graph needs only the last.
-    *others, last = (
-        _of_part(tape, replace(head, parts=(part,), plain=head.plain and route is None), result, shape, route)
-        for part, route in zip(parts, routes, strict=True)
-    )
+    found = []
+    for part, route in zip(parts, routes, strict=True):
+        alone = replace(head, parts=(part,), plain=head.plain and route is None)
+        found.append(_replayed_part(recorder, alone, result, shape, route))
+    *others, last = found
     if not head.is_joined:
-        return last._replace(parts=tuple(found.parts[0] for found in (*others, last)))
+        return last._replace(parts=tuple(one.parts[0] for one in found))
     for other in others:
         rows = sampled(len(last.logits), 1024)
-        one, two = (found.phi(rows, torch.float64, CPU).nan_to_num() for found in (other, last))
+        one, two = (features.phi(rows, torch.float64, CPU).nan_to_num() for features in (other, last))
         if one.shape != two.shape or (one - two).norm() > 1e-3 * two.norm():
             raise Unexplained("it joins heads that read different features, so wrap each in an ensemble of its own")
     return last
 
 
-def _of_part(tape: Recorder, head: Head, result: Tensor, shape: torch.Size, route: str | None) -> MemberFeatures:
+def _replayed_part(
+    recorder: Recorder, head: Head, result: Tensor, shape: torch.Size, route: str | None
+) -> MemberFeatures:
     """Replay the steps after a head's only part, in float64 unless that costs too much or a graph is being traced."""
+    part = head.parts[0]
     if route is not None:  # A runtime for exported graphs may lack the float64 version of a step.
-        return OutputTransform(tape, head.parts[0], result, shape, traced=True, precise=False).features(head, route)
+        return OutputTransform(recorder, part, result, shape, traced=True, precise=False).features(head, route)
     if result.numel() > _PRECISE_ENTRIES:
-        # An offset would swallow float32's digits, and a check that fails may have failed by rounding.
+        # An offset would swallow float32's digits. A check that fails here is repeated in float64, which reports it.
         with suppress(Unexplained):
-            if (rough := OutputTransform(tape, head.parts[0], result, shape, precise=False)).adds_nothing:
+            if (rough := OutputTransform(recorder, part, result, shape, precise=False)).adds_nothing:
                 return rough.features(head)
-    return OutputTransform(tape, head.parts[0], result, shape).features(head)
+    return OutputTransform(recorder, part, result, shape).features(head)

@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Head:
-    """What the probe found."""
+    """What the head search found."""
 
     parts: tuple[Part, ...]
     path: Path
@@ -53,7 +53,7 @@ class Head:
     link: str | None = None
     """The softmax or sigmoid that the model applies itself."""
     plain: bool = False
-    """Whether the model returned the head's own output on the probe."""
+    """Whether the model returned the head's own output on the first rows."""
     shifted: bool = False
     """Whether something was added to it."""
     input_options: InputOptions = InputOptions()  # noqa: RUF009

@@ -16,14 +16,14 @@ from ..base.settings import CPU, borrowed_randomness, without_autocast
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.conversion import Conversion, InputOptions, convert, needs_cast
 from ..data.examples import LENGTH_REMEDY, is_text
-from .extractor import main_output, read, shape_of, theta_of
+from .extractor import main_output, read_head, shape_of, theta_of
 from .graph import GraphTrace
 from .head import Head, Part
 from .model import WRAP_REMEDY, WrappedModel
 from .operations import OWN, Function, Layer, layer_call, operands
 from .outputs import MAIN_KEYS, Slot, Unexplained, count_members, float_outputs, is_list_of_alike
-from .recorder import Recorder, Wanted
-from .transform import OutputTransform
+from .recorder import Recorder, WatchList
+from .transform import OutputTransform, PositionMap
 
 _ROWS, _PIXELS, _SIDES = 3, 2**17, {4: 128, 5: 32}
 _CANDIDATES = 256
@@ -37,21 +37,21 @@ class Found(NamedTuple):
     upstream: set[str] | None
     warning: str | None
     call: Call
-    """The rows that it was proved on."""
+    """The rows that it was checked on."""
 
 
 def find_heads(
-    source: WrappedModel, call: Call, names: Sequence[str | None], axis: int | None, where: str
+    wrapped: WrappedModel, call: Call, names: Sequence[str | None], axis: int | None, where: str
 ) -> list[Found]:
     """Return the head of each member along `axis`, or raise an error that says why the model has none."""
-    source.ways.clear()
+    wrapped.ways.clear()
     with borrowed_randomness():
         found = None
         # Not every batch can be cut (a graph, a fixed size), so the whole one has the last word.
         for smaller in _cuts(call):
             with suppress(ValueError):
-                found = found or _Probe(source, smaller, where).members(names, axis)
-        found = found or _Probe(source, call, where).members(names, axis)
+                found = found or _HeadSearch(wrapped, smaller, where).members(names, axis)
+        found = found or _HeadSearch(wrapped, call, where).members(names, axis)
     if found[0].warning:
         warn(found[0].warning)
     return found
@@ -87,11 +87,11 @@ def _cuts(call: Call) -> Iterator[Call]:
         yield few
 
 
-class _Probe:
-    def __init__(self, source: WrappedModel, call: Call, where: str) -> None:
-        self.source, self.call, self.label, self.where = source, call, source.label, where
-        self.input_options = InputOptions(cast=not _takes_own_types(source, call), clone=True)
-        self.output, self.survey = self._run(lambda fed: GraphTrace(source.model, tensors(fed)))
+class _HeadSearch:
+    def __init__(self, wrapped: WrappedModel, call: Call, where: str) -> None:
+        self.wrapped, self.call, self.label, self.where = wrapped, call, wrapped.label, where
+        self.input_options = InputOptions(cast=not _takes_own_types(wrapped, call), clone=True)
+        self.output, self.graph = self._run(lambda fed: GraphTrace(wrapped.model, tensors(fed)))
         self.slot: Slot | None = None
         self.outputs: dict[Path, Tensor] = {}
 
@@ -104,19 +104,19 @@ class _Probe:
         found, self.label = [], self.label + ("" if axis is None else f", read along member_axis={axis}")
         for number in range(count):
             self.slot = None if axis is None else Slot(axis, number, count)
-            with self.survey:
+            with self.graph:
                 output = self.slot.pick(self.output) if self.slot else self.output
             self.outputs = {path: t for path, t in float_outputs(output) if t.ndim or not path}
             if not self.outputs:
                 kind = type(self.output).__name__
                 raise ValueError(f"{self.label} returned {kind}, with no floating-point tensor. {WRAP_REMEDY}")
             name = names[number % len(names)]
-            head = replace(self._find(name), input_options=self.input_options._replace(clone=self.survey.writes_inputs))
+            head = replace(self._find(name), input_options=self.input_options._replace(clone=self.graph.writes_inputs))
             layers = head.layers
-            if self.source.backbone is not None and any(layer.weight.startswith("backbone.") for layer in layers):
+            if self.wrapped.backbone is not None and any(layer.weight.startswith("backbone.") for layer in layers):
                 raise ValueError(f"{self.label} has no head of its own: {head.name!r} is part of the backbone.")
             warning = self._hidden_members(head) if name is None and axis is None else None
-            found.append(Found(head, self.survey.upstream(layers) if self.slot else None, warning, self.call))
+            found.append(Found(head, self.graph.upstream(layers) if self.slot else None, warning, self.call))
         return found
 
     def _find(self, name: str | None) -> Head:
@@ -130,23 +130,23 @@ class _Probe:
         named = bool(paths[0]) and paths[0][-1] in MAIN_KEYS
         features = [] if named else [path for path in paths if self._is_features(path)]
         path = next(path for path in paths if path not in features)
-        keyed = not named and path and isinstance(path[-1], str) and self.source.variance is None
-        head, rivals = self._choose(path), []
+        keyed = not named and path and isinstance(path[-1], str) and self.wrapped.variance is None
+        head, other_heads = self._choose(path), []
         # An embedding beside the logits and logits beside a second head that reads them look the same.
         for other in [p for p in paths if p != path] if keyed else features:
             layers = self._last_layers(other)
-            if self.survey.is_pointwise(head.parts[0].layer):
-                layers = list(filter(self.survey.is_pointwise, layers))
+            if self.graph.is_pointwise(head.parts[0].layer):
+                layers = list(filter(self.graph.is_pointwise, layers))
             with suppress(Unexplained):
-                rivals += [self._proof(other, layers).name] if layers else []
-        if set(rivals) == {head.name}:
+                other_heads += [self._checked(other, layers).name] if layers else []
+        if set(other_heads) == {head.name}:
             raise self._split(head.name)
-        if rivals:
-            raise self._several([*rivals, head.name], "returns the outputs of several layers")
+        if other_heads:
+            raise self._several([*other_heads, head.name], "returns the outputs of several layers")
         return head
 
     def _find_named(self, name: str, paths: list[Path]) -> Head:
-        layers = self.survey.layers
+        layers = self.graph.layers
         bare = name.removeprefix("_orig_mod.").removeprefix("module.").removeprefix("_orig_mod.")
         for wanted in (name, bare):
             matches = [layer for layer in layers if wanted in (layer.name, layer.weight.removeprefix(f"{OWN}."))]
@@ -159,36 +159,36 @@ class _Probe:
                 f"The last that it runs are {[layer.name for layer in layers[-5:]]}; pass one of those as head=."
             )
         for path in paths:
-            reaching = [*self._last_layers(path), *self.survey.pointwise_behind(self.outputs[path])]
+            reaching = [*self._last_layers(path), *self.graph.pointwise_behind(self.outputs[path])]
             if last := [layer for layer in dict.fromkeys(reaching) if layer in matches]:
                 with suppress(Unexplained):
-                    return self._proof(path, last)
+                    return self._checked(path, last)
                 with suppress(Unexplained):  # The layer may be one of several that are joined.
-                    if (head := self._proof(path, self._last_layers(path))).is_joined:
+                    if (head := self._checked(path, self._last_layers(path))).is_joined:
                         return head
                 return self._choose(path, last)
         return self._choose(paths[0], [matches[-1]])
 
     def _last_layers(self, path: Path) -> list[Layer]:
-        return self.survey.last_layers(self.outputs[path])[:_CANDIDATES]
+        return self.graph.last_layers(self.outputs[path])[:_CANDIDATES]
 
     def _is_features(self, path: Path) -> bool:
         tensor = self.outputs[path]
-        return any(self.survey.feeds_a_layer_of(tensor, other) for other in self.outputs.values())
+        return any(self.graph.feeds_a_layer_of(tensor, other) for other in self.outputs.values())
 
     def _choose(self, path: Path, layers: list[Layer] | None = None) -> Head:
         obstacle = None
         if layers is None:
-            layers, obstacle = self._last_layers(path), self.survey.obstacle(self.outputs[path])
+            layers, obstacle = self._last_layers(path), self.graph.obstacle(self.outputs[path])
             # A fixed upsampling or pooling after the head may itself be written as a convolution or a product.
-            behind = [layer for layer in self.survey.pointwise_behind(self.outputs[path]) if layer not in layers]
+            behind = [layer for layer in self.graph.pointwise_behind(self.outputs[path]) if layer not in layers]
             with suppress(Unexplained):
                 if behind:
-                    return self._proof(path, behind[:1])
+                    return self._checked(path, behind[:1])
         try:
             if not layers:
                 raise Unexplained("no linear layer or convolution gives its output, so it has no head")
-            return self._proof(path, layers)
+            return self._checked(path, layers)
         except Several as error:
             raise self._several(error.args, "combines several heads other than by a plain sum") from None
         except Unexplained as error:
@@ -196,8 +196,8 @@ class _Probe:
             remedy = f"If it holds the members of an ensemble, pass model.{holder} in its place. " if holder else ""
             raise ValueError(f"{self.label}: {obstacle or error}. {remedy}{WRAP_REMEDY}") from None
 
-    def _proof(self, path: Path, layers: list[Layer]) -> Head:
-        return LinearityCheck(self.source, self._run, Head((), path, slot=self.slot), layers, self.where).head()
+    def _checked(self, path: Path, layers: list[Layer]) -> Head:
+        return LinearityCheck(self.wrapped, self._run, Head((), path, slot=self.slot), layers, self.where).head()
 
     def _several(self, names: Sequence[str], cause: str) -> ValueError:
         listed = " and ".join(map(repr, names[:6]))
@@ -215,7 +215,7 @@ class _Probe:
 
     def _holder(self, layers: Sequence[Layer]) -> str | None:
         """Name a list of whole networks that each hold one of these layers."""
-        for name, module in self.source.model.named_modules():
+        for name, module in self.wrapped.model.named_modules():
             if name and isinstance(module, nn.ModuleList) and len(module) > 1:
                 inner = [f"{name}.{index}." for index, child in enumerate(module) if any(child.children())]
                 if sum(any(layer.weight.startswith(prefix) for layer in layers) for prefix in inner) == len(module):
@@ -229,7 +229,7 @@ class _Probe:
                 f"{self.label} adds up the networks in {holder!r}, and counts as one member. If they are members of "
                 f"an ensemble, pass model.{holder} in its place."
             )
-        if not is_list_of_alike(self.output) or self.source.variance is not None:
+        if not is_list_of_alike(self.output) or self.wrapped.variance is not None:
             return None
         others = [layer for path in self.outputs if path[1:] == head.path[1:] for layer in self._last_layers(path)[:1]]
         # A pair of differently named heads is a main and an auxiliary one, or a mean and its variance.
@@ -243,7 +243,7 @@ class _Probe:
 
     def _run(self, watcher: Any) -> tuple[Any, Any]:
         try:
-            return self.source.call(self.call, self.input_options, watcher)
+            return self.wrapped.call(self.call, self.input_options, watcher)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -275,9 +275,9 @@ class _Measured(NamedTuple):
 class LinearityCheck:
     """One recorded pass, with `layers` as the candidates for the tensor and the member that `blank` names."""
 
-    def __init__(self, source: WrappedModel, run: Run, blank: Head, layers: Sequence[Layer], where: str) -> None:
-        self._source, self._run, self._blank, self._layers, self._where = source, run, blank, layers, where
-        self._output, self._tape = run(lambda _: Recorder(Wanted(source.model, layers)))
+    def __init__(self, wrapped: WrappedModel, run: Run, blank: Head, layers: Sequence[Layer], where: str) -> None:
+        self._wrapped, self._run, self._blank, self._layers, self._where = wrapped, run, blank, layers, where
+        self._output, self._recorder = run(lambda _: Recorder(WatchList(wrapped.model, layers)))
 
     def head(self) -> Head:
         """Return the head made of all the layers that explain the output, or raise `Unexplained`."""
@@ -291,7 +291,7 @@ class LinearityCheck:
                 break
         # A single unit that is mixed into the outputs of a layer that failed would pass them off as positions.
         if causes:
-            axes = {layer: root.call.features.ndim - 1 for layer, root in self._tape.roots.items()}
+            axes = {layer: caught.call.features.ndim - 1 for layer, caught in self._recorder.caught.items()}
             found = [one for one in found if one.head.position_axes <= axes[one.head.parts[0].layer]]
         if not found:
             raise Unexplained(causes[0] if causes else f"the layer {self._layers[0].name!r} does not move the output")
@@ -302,63 +302,65 @@ class LinearityCheck:
                 found = [one]
         head = _combined(found[::-1])
         try:
-            return self._proved(head)
+            return self._verified(head)
         except Unexplained as error:
             if len(found) > 1 and not head.is_joined:
                 raise Several(*(one.head.name for one in found)) from None
             raise Unexplained(f"the layer {head.name!r} does not explain the output: {error}") from None
 
     def _measure(self, layer: Layer) -> _Measured | None:
-        tape, slot, label = self._tape, self._blank.slot, self._source.label
-        if layer not in tape.roots:
+        recorder, slot, label = self._recorder, self._blank.slot, self._wrapped.label
+        if layer not in recorder.caught:
             raise Unexplained("its weight differs from pass to pass")
-        root, slices = tape.roots[layer], len(tape.roots[layer].call.matrices)
+        caught, slices = recorder.caught[layer], len(recorder.caught[layer].call.matrices)
         if slices > 1 and (slot is None or slot.members != slices):
             raise Unexplained(f"its weight is a stack of {slices} matrices. {MEMBERS_REMEDY}")
         head = replace(self._blank, parts=(Part(layer, slice=slot.number if slot and slices > 1 else 0),))
-        result, _ = main_output(self._source, self._output, tape, head)
-        if root.call.features.ndim < 2:
+        result, _ = main_output(self._wrapped, self._output, recorder, head)
+        if caught.call.features.ndim < 2:
             raise ValueError(
                 f"{label}: the input of {layer.name!r} has no batch axis. Pass batches, a Dataset or an (X, y) "
                 "pair, not a list of single rows."
             )
-        if not root.output.isfinite().all() or result.isnan().any():
+        if not caught.output.isfinite().all() or result.isnan().any():
             raise ValueError(f"{label} gave NaN or infinity on {self._where}. Check its inputs and weights.")
-        alone = result.ndim == 1 and len(root.output) == 1 and root.call.matrices.shape[1] > 1 and len(result) > 1
+        alone = result.ndim == 1 and len(caught.output) == 1 and caught.call.matrices.shape[1] > 1 and len(result) > 1
         head, errors = replace(head, ndim=result.ndim + (result.ndim == 0 or alone)), []
         # The outputs lie along one axis, or else along the last few.
         for count in (0, *range(2, head.ndim)):
             arranged = tuple(result.shape[-count:]) if count else ()
             tried = replace(head, arranged=arranged, ndim=head.ndim - max(count - 1, 0))
             with without_autocast(result.device):
-                tail = OutputTransform(tape, head.parts[0], result, shape_of(result, tried))
+                transform = OutputTransform(recorder, head.parts[0], result, shape_of(result, tried))
                 try:
-                    found = tail.measure(tried)
+                    found = transform.measure(tried)
                 except Unexplained as error:
                     errors.append(error)
                     continue
                 if found is None:
                     return None
                 if not count or found.axis == -1:
-                    return _Measured(found, tail.gain(found).cpu().double(), "stack" in tail.names)
+                    return _Measured(
+                        found, PositionMap(transform, found).gain().cpu().double(), "stack" in transform.names
+                    )
         raise errors[0]
 
-    def _proved(self, head: Head) -> Head:
+    def _verified(self, head: Head) -> Head:
         """Check that the features predict the effect of a real change of the head's weights."""
-        source, tape = self._source, self._tape
-        before, theta = read(source, self._output, tape, head), theta_of(tape, head)
-        largest = max(float(tape.roots[part.layer].output.abs().max()) for part in head.parts)
+        wrapped, recorder = self._wrapped, self._recorder
+        before, theta = read_head(wrapped, self._output, recorder, head), theta_of(recorder, head)
+        largest = max(float(recorder.caught[part.layer].output.abs().max()) for part in head.parts)
         # float16 overflows early, so the change must leave room for whatever scales the head's output.
         room = torch.finfo(before.logits.dtype).max / (100 * (1 + float(before.logits.abs().max())))
-        changer = _Changer(tape, head, reach=4 * (1 + largest) * min(1.0, room))
-        output, changed = self._run(lambda _: Recorder(Wanted(source.model, head.layers), change=changer))
-        after, other = read(source, output, changed, head), theta_of(changed, head)
+        changer = _Changer(recorder, head, reach=4 * (1 + largest) * min(1.0, room))
+        output, changed = self._run(lambda _: Recorder(WatchList(wrapped.model, head.layers), change=changer))
+        after, other = read_head(wrapped, output, changed, head), theta_of(changed, head)
         rows, scale = sampled(len(before.logits), 1024), head.scale_vector()
         phi = before.phi(rows, torch.float64, CPU)
         if after.logits.shape == before.logits.shape:
             old, new = (features.logits[rows].cpu().double() for features in (before, after))
             expected = phi @ (other - theta).T * scale
-            eps = max(torch.finfo(t.dtype).eps for t in (tape.roots[head.parts[0].layer].output, before.logits))
+            eps = max(torch.finfo(t.dtype).eps for t in (recorder.caught[head.parts[0].layer].output, before.logits))
             # TF32 rounds each factor of a product to 10 bits, which matters where the terms happen to cancel.
             own, others = (2**-8 * (phi.square() @ w.square().T).sqrt() * scale.abs() for w in (theta, other))
             allowed = max(8 * eps, 3e-3) * expected.abs().amax(0) + 4 * eps * (old.abs() + new.abs()) + own + others
@@ -380,12 +382,16 @@ class _Changer:
         self._generator = torch.Generator().manual_seed(0)
 
     def __call__(self, layer: Layer, function: Function, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        part, root, weight = self._parts[layer], self._before.roots[layer], operands(function, args, kwargs)[layer.side]
-        call = layer_call(function, args, kwargs, layer.side, root.output)
+        part, caught, weight = (
+            self._parts[layer],
+            self._before.caught[layer],
+            operands(function, args, kwargs)[layer.side],
+        )
+        call = layer_call(function, args, kwargs, layer.side, caught.output)
         assert call is not None
         copies = {id(t): t.clone() for t in (weight, None if layer.bias is None else call.bias) if t is not None}
         args, kwargs = map_leaves(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
-        call = layer_call(function, args, kwargs, layer.side, root.output)
+        call = layer_call(function, args, kwargs, layer.side, caught.output)
         assert call is not None
         norm = float(call.features.float().square().mean().sqrt()) * call.matrices[0, 0].numel() ** 0.5
         changes = [(call.matrices, min(self._reach / norm, 1e3) if norm else 1.0)]

@@ -1,4 +1,13 @@
-"""Chooses the earlier layers that novelty reads, and proves on a few rows that they can be read."""
+"""Chooses the earlier layers that novelty reads, and finds what marks padding, by running the model on three rows.
+
+Each rule has its experiment:
+
+    rule                                                         what is done to the rows
+    no layer is read if the sequence comes first                 their first axis is mixed, then their second rolled
+    no layer is read if the model decodes another sequence       one input gets another length than the others
+    padding is what the outputs ignore, and a layer must too     positions that are marked as padding are added
+    a layer's input for one row must not depend on other rows    they are reordered, and one is repeated
+"""
 
 from __future__ import annotations
 
@@ -16,90 +25,324 @@ from ..base.nested import common_length, map_leaves, take_rows, tensors
 from ..base.settings import borrowed_randomness
 from ..data.calls import Call
 from ..data.language import DECODER_MASK
-from .extractor import read
+from .extractor import read_head
 from .head import Head
-from .hooks import ATTENTION_MASK, TAPPED, Activation, FeatureHook, Inputs, Padding, candidates, holds_a_mask
+from .hooks import ATTENTION_MASK, CHANNEL_AXES, FeatureHook, Hooks, Inputs, Padding, candidates, holds_a_mask
 from .model import WrappedModel
 from .operations import OWN, Function, name_of
-from .recorder import Recorder, Wanted
+from .outputs import Unexplained
+from .recorder import Recorder, WatchList
 
 MAX_WIDTH = 128
 MAX_LOCAL_WIDTH = 64
-"""Each token or pixel pays for its taps, so they are narrower."""
+"""Each token or pixel pays for its hooks, so they are narrower."""
 _FEWEST_CHANNELS = 4
+_ROWS = [0, 1, 2]
 _PICKS = ("getitem", "index_select", "gather", "take")
 _PUTS = ("setitem", "scatter", "index_put", "index_add", "index_copy", "index_fill", "index_reduce")
 _LOOKUPS = ("embedding", "one_hot")
+_DECODER_INPUTS = frozenset({"decoder_input_ids", "decoder_inputs_embeds"})
+_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, Unexplained)
+"""How a model says that it does not take rows of some shape or order."""
 
-
-class _Run(NamedTuple):
-    fed: Call
-    inputs: Inputs
-    sights: dict[FeatureHook, Activation]
-    outputs: Tensor
-    """(B, *positions, C)."""
-    compared: list[Padding]
+Readable = dict[FeatureHook, Function]
+"""The hooks that passed, in the order of the pass, each with the call that it reads."""
 
 
 def with_hooks(
-    source: WrappedModel,
+    wrapped: WrappedModel,
     call: Call,
     head: Head,
     names: Sequence[str] | None,
     among: Collection[str] | None,
     batch: Call,
 ) -> Head:
-    """Return `head` with the layers in `names`, or else the first, middle and last that can be read.
+    """Return `head` with its padding, and the layers in `names`, or else the first, middle and last that can be read.
 
-    `call` has the rows of `batch` that the head was proved on. `among` names the weights that belong to this member,
+    `call` has the rows of `batch` that the head was found on. `among` names the weights that belong to this member,
     if the model holds several.
     """
     if names == () and head.position_axes == 1:
         return head
     cropped = any(few.shape[1:] != all_.shape[1:] for few, all_ in zip(tensors(call), tensors(batch), strict=True))
-    with borrowed_randomness():
-        trial = _Trial(source, head)
-        whole = trial.first(call if cropped else batch)
-        head = replace(head, sequence_first=head.position_axes == 2 and trial.is_sequence_first(whole))
-        padding, readable = (None, {}) if head.sequence_first else trial.run(whole)
-    failure = None if readable or head.sequence_first else trial.failure
-    cause = f"the model failed on a few rows of the first batch: {type(failure).__name__}: {brief(failure)}"
+    search, readable = _HookSearch(wrapped, head), Readable()
+    try:
+        with borrowed_randomness():
+            whole = search.three_rows(call if cropped else batch)
+            if whole is not None and search.is_sequence_first(whole):
+                head = replace(head, sequence_first=True)
+            elif whole is None or len(whole.outputs) != 3:
+                pass  # The inputs have no rows, or the outputs have other ones, as a graph's nodes do.
+            elif search.decodes_another_sequence(whole):
+                head = replace(head, padding=_decoder_padding(wrapped, whole))
+            else:
+                padding, unaffected = search.find_padding(whole)
+                head = replace(head, padding=padding)
+                readable = {} if names == () else search.readable(whole, padding, unaffected)
+    except _ModelFailed as failure:
+        error = failure.__cause__
+        cause = f"the model failed on a few rows of the first batch: {type(error).__name__}: {brief(error)}"
+        if names:
+            raise ValueError(f"{wrapped.label}: novelty_layers={list(names)} cannot be read, since {cause}") from error
+        if names is None and len(search.weights) > len(head.layers):
+            warn(f"{wrapped.label}: novelty reads the head alone, as novelty_layers=() would ask, since {cause}")
     if names is None:
-        wide = [tap for tap in readable if tap.width >= _FEWEST_CHANNELS and (among is None or tap.weight in among)]
-        pool = [tap for tap in wide if readable[tap] is not F.embedding] or wide[:1]
-        hooks = [pool[0], pool[len(pool) // 2], pool[-1]] if pool else []
-        if failure and len(trial.weights) > len(head.layers):
-            warn(f"{source.label}: novelty reads the head alone, as novelty_layers=() would ask, since {cause}")
-    elif names and failure:
-        raise ValueError(f"{source.label}: novelty_layers={list(names)} cannot be read, since {cause}") from failure
+        hooks = _first_middle_and_last(readable, among)
     else:
-        hooks = sorted((_named(source, list(readable), name) for name in names), key=list(readable).index)
-    return replace(head, hooks=tuple(dict.fromkeys(hooks)), padding=padding)
+        hooks = sorted((_named(wrapped, readable, name) for name in names), key=list(readable).index)
+    return replace(head, hooks=tuple(dict.fromkeys(hooks)))
 
 
-def _named(source: WrappedModel, readable: list[FeatureHook], name: str) -> FeatureHook:
-    for whole, tap in product((name, f"backbone.{name}", f"{OWN}.{name}"), readable):
-        if tap.weight == whole or tap.weight.startswith(f"{whole}."):
-            return tap
-    known = [tap.layer for tap in readable]
+def _first_middle_and_last(readable: Readable, among: Collection[str] | None) -> list[FeatureHook]:
+    wide = [hook for hook in readable if hook.width >= _FEWEST_CHANNELS and (among is None or hook.weight in among)]
+    pool = [hook for hook in wide if readable[hook] is not F.embedding] or wide[:1]
+    return [pool[0], pool[len(pool) // 2], pool[-1]] if pool else []
+
+
+def _named(wrapped: WrappedModel, readable: Readable, name: str) -> FeatureHook:
+    for whole, hook in product((name, f"backbone.{name}", f"{OWN}.{name}"), readable):
+        if hook.weight == whole or hook.weight.startswith(f"{whole}."):
+            return hook
+    known = [hook.layer for hook in readable]
     raise ValueError(
-        f"{source.label}: novelty_layers names {name!r}, but no linear, convolutional, recurrent or embedding layer of "
-        "that name runs before the head on all rows in their order, with an input that other rows and padding do not "
-        f"change. These do: {known if len(known) <= 12 else [*known[:6], '...', *known[-6:]]}."
+        f"{wrapped.label}: novelty_layers names {name!r}, but no linear, convolutional, recurrent or embedding layer "
+        "of that name runs before the head on all rows in their order, with an input that other rows and padding do "
+        f"not change. These do: {known if len(known) <= 12 else [*known[:6], '...', *known[-6:]]}."
     )
 
 
-class _TrialTape(Recorder):
+def _decoder_padding(wrapped: WrappedModel, whole: _Run) -> Padding | None:
+    is_masked = whole.outputs.ndim == 3 and DECODER_MASK in wrapped.signature.keywords
+    return Padding(DECODER_MASK, 0, of_outputs=True) if is_masked else None
+
+
+class _ModelFailed(Exception):
+    """Its `__cause__` is what the model raised on a few rows."""
+
+
+class _Activation(NamedTuple):
+    """What a hook saw."""
+
+    summary: Tensor
+    function: Function
+    positions: tuple[int, ...]
+
+
+class _Run(NamedTuple):
+    """One pass of the model, with a hook on every layer."""
+
+    fed: Call
+    inputs: Inputs
+    activations: dict[FeatureHook, _Activation]
+    outputs: Tensor
+    """(B, *positions, C)."""
+    compared: list[Padding]
+    """The whole numbers that the model compared its inputs with."""
+
+
+class _HookSearch:
+    """The experiments on one member. Each takes the `whole` run of the three rows as they are."""
+
+    def __init__(self, wrapped: WrappedModel, head: Head) -> None:
+        self._wrapped = wrapped
+        self._head = head
+        self.weights = [name for name, weight in wrapped.model.named_parameters() if weight.ndim > 1]
+        hooks = [FeatureHook(name, MAX_WIDTH, batch_axis) for name in self.weights for batch_axis in (0, 1)]
+        self._watched = WatchList(wrapped.model, head.layers, hooks)
+
+    def three_rows(self, call: Call) -> _Run | None:
+        """Run the first, middle and last rows, which differ also in a sorted batch. Return None if it has no rows."""
+        rows = common_length(call)
+        return self._run(take_rows(call, torch.tensor([0, (rows - 1) // 2, rows - 1]))) if rows else None
+
+    def is_sequence_first(self, whole: _Run) -> bool:
+        """Tell whether the examples lie along the output's second axis: mixing the first changes them, or cannot."""
+        if self._head.position_axes != 2:
+            return False
+        count = whole.outputs.shape[1]
+        if len(whole.outputs) != 3:
+            return count == 3
+        mixed = self._run_if_taken(take_rows(whole.fed, torch.tensor([1, 2, 2])))
+        if mixed is None or self._close(whole.outputs[[1, 2, 2]], mixed.outputs):
+            return False
+        rolled = self._run_if_taken(map_leaves(lambda t: t.roll(1, 1) if _has_second_axis(t, count) else t, whole.fed))
+        return rolled is not None and self._close(whole.outputs.roll(1, 1), rolled.outputs)
+
+    def decodes_another_sequence(self, whole: _Run) -> bool:
+        """Tell whether the outputs read a sequence whose length is not tied to theirs, as a translation's source is.
+
+        One `Padding` cannot describe both sequences, and the source's must never be taken for the outputs'.
+        """
+        if whole.outputs.ndim > 2 and _DECODER_INPUTS & whole.inputs.keys():
+            # Hugging Face declares it, also for an encoder that takes one size only, such as Whisper's.
+            configs = (getattr(module, "config", None) for module in self._wrapped.model.modules())
+            if any(getattr(config, "is_encoder_decoder", False) for config in configs):
+                return True
+        if whole.outputs.ndim != 3:
+            return False
+        for call in _with_one_sequence_resized(whole):
+            other = self._run_if_taken(call)
+            if other is None or other.outputs.shape != whole.outputs.shape:
+                continue
+            if not torch.allclose(other.outputs, whole.outputs, equal_nan=True):  # Otherwise the input is not read.
+                return True
+        return False
+
+    def find_padding(self, whole: _Run) -> tuple[Padding | None, Collection[FeatureHook]]:
+        """Return what marks padding, and the hooks that are as indifferent to it as the outputs."""
+        if not whole.inputs or not _may_be_padded(whole):
+            return None, whole.activations
+        per_position = whole.outputs.ndim > 2
+        offered = list(candidates(self._wrapped.model, whole.inputs, () if per_position else whole.compared))
+        likely = [padding for padding, declared in offered if declared]
+        # An output for each position often ignores the later ones whatever they hold, so the experiment proves less.
+        for padding in dict.fromkeys(likely if per_position else (padding for padding, _ in offered)):
+            for length in padding.lengths(whole.inputs):
+                real = padding.real(whole.inputs, length)
+                on_left = real is not None and bool(real[:, -1].all() and not real[:, 0].all())
+                if (runs := self._without_and_with_padding(whole, padding, length, on_left)) is None:
+                    continue
+                short, long, kept = runs
+                of_outputs = short.outputs.shape != long.outputs.shape
+                if self._close(short.outputs, long.outputs[:, kept] if of_outputs else long.outputs):
+                    return padding._replace(of_outputs=of_outputs), self._same_hooks(short, long, _ROWS)
+                # A convolution or a recurrence may feel where padding starts, and not how much follows.
+                if real is not None and self._same_rows(short, long, among=~real[:, 0 if on_left else -1]):
+                    likely.append(padding)
+        if ATTENTION_MASK in self._wrapped.signature.keywords:
+            likely.append(Padding(ATTENTION_MASK, 0))
+        return _assumed_padding(whole, likely[0]) if likely else (None, whole.activations)
+
+    def readable(self, whole: _Run, padding: Padding | None, hooks: Collection[FeatureHook]) -> Readable:
+        """Keep those of `hooks` that other rows and unmarked padding do not change, each with its final settings."""
+        base = self._run(whole.fed, padding) if padding else whole
+        kept = set(hooks)
+        if base.outputs.ndim == 2 and _may_be_padded(base):
+            kept -= self._changed_by_unmarked_padding(base, padding)
+        order = [2, 1, 1]
+        reordered = self._run_if_taken(take_rows(whole.fed, torch.tensor(order)), padding)
+        if reordered is None:  # The model may demand sorted rows.
+            order = [1, 2, 2]
+            reordered = self._run(take_rows(whole.fed, torch.tensor(order)), padding)
+        by_weight = dict[str, tuple[FeatureHook, Function]]()
+        for hook, activation in base.activations.items():
+            other = reordered.activations.get(hook)
+            if hook in kept and other and self._close(activation.summary[order], other.summary):
+                fitted = _fitted_to(hook, activation, positions=tuple(base.outputs.shape[1:-1]))
+                by_weight.setdefault(hook.weight, (fitted, activation.function))
+        return dict(by_weight.values())
+
+    def _without_and_with_padding(
+        self, whole: _Run, padding: Padding, length: int, on_left: bool
+    ) -> tuple[_Run, _Run, slice] | None:
+        """Run the rows without and with further positions that are marked as padding, and say where the others lie.
+
+        They are added, unless the model takes no longer rows. Then half of each row stands for the whole.
+        """
+        half = (length + 1) // 2
+        for count, total in ((length, length + half), (half, length)):
+            if count == total:
+                continue
+            kept = slice(total - count, total) if on_left else slice(0, count)
+            places = torch.arange(total) - (total - length) * on_left
+            longer = _at_places(whole.fed, length, places)
+            inputs = self._wrapped.signature.named(longer)
+            long = self._run_if_taken(_replaced(longer, inputs[padding.input], padding.padded(inputs, kept)), padding)
+            if long and (short := self._run_if_taken(_at_places(whole.fed, length, places[kept]), padding)):
+                return short, long, kept
+        return None
+
+    def _changed_by_unmarked_padding(self, base: _Run, padding: Padding | None) -> set[FeatureHook]:
+        """Give rows that look padded more of the same. Return the hooks that change where the output does not.
+
+        This covers padding that `padding` does not describe, as that of a second text.
+        """
+        changed = set[FeatureHook]()
+        for rows, length, on_left in _filled_ends(base.inputs):
+            places = (torch.arange(length + length // 2) - length // 2 * on_left).clamp(0, length - 1)
+            long = self._run_if_taken(_at_places(base.fed, length, places), padding)
+            if long and (same := self._same_rows(base, long, among=rows)):
+                changed |= base.activations.keys() - self._same_hooks(base, long, same)
+        return changed
+
+    def _same_rows(self, one: _Run, other: _Run, among: Tensor) -> list[int]:
+        """List the rows, `among` those of a mask, whose output is the same in both runs."""
+        return [row for row in _ROWS if among[row] and self._close(one.outputs[row], other.outputs[row])]
+
+    def _same_hooks(self, one: _Run, other: _Run, rows: list[int]) -> set[FeatureHook]:
+        """Return the hooks that give the same for these rows in both runs."""
+        return {
+            hook
+            for hook in one.activations.keys() & other.activations.keys()
+            if self._close(one.activations[hook].summary[rows], other.activations[hook].summary[rows])
+        }
+
+    def _run(self, call: Call, padding: Padding | None = None) -> _Run:
+        """Run rows that the model is expected to take. Whatever it raises reaches the user, through `_ModelFailed`."""
+        wrapped, unchanged = self._wrapped, []
+
+        def recorder_for(fed: Call) -> _SearchRecorder:
+            unchanged.append(map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, fed))
+            return _SearchRecorder(self._watched, _SearchHooks(self._watched, padding, wrapped.signature.named(fed)))
+
+        try:
+            output, recorder = wrapped.call(call, self._head.input_options, recorder_for)
+            found = read_head(wrapped, output, recorder, self._head)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise _ModelFailed from error
+        fed, outputs = unchanged[-1], found.logits.unflatten(0, found.layout.positions)
+        return _Run(fed, wrapped.signature.named(fed), recorder.hooks.activations, outputs, recorder.compared)
+
+    def _run_if_taken(self, call: Call, padding: Padding | None = None) -> _Run | None:
+        """Run rows of another shape or order. If the model refuses them, that is the experiment's result: None."""
+        try:
+            return self._run(call, padding)
+        except _ModelFailed as failure:
+            if isinstance(failure.__cause__, _REFUSALS):
+                return None
+            raise
+
+    def _close(self, one: Tensor, other: Tensor) -> bool:
+        like = self._wrapped.first_weight
+        autocast = torch.is_autocast_enabled(like.device.type)
+        eps = torch.finfo(torch.get_autocast_dtype(like.device.type) if autocast else like.dtype).eps
+        tolerance = max(2e-3, 4 * eps) * one.float().norm()
+        return one.shape == other.shape and bool((one - other).float().norm() <= tolerance)
+
+
+class _SearchHooks(Hooks):
+    """Also keeps each activation's call and positions."""
+
+    def __init__(self, watched: WatchList, padding: Padding | None, inputs: Inputs) -> None:
+        super().__init__(watched.hooks, padding, inputs)
+        self.activations: dict[FeatureHook, _Activation] = {}
+
+    def skip(self, weights: Sequence[Tensor]) -> None:
+        """Leave the layers with these weights unread."""
+        for weight in weights:
+            self._waiting.pop(id(weight), None)
+
+    def _summarise(self, hook: FeatureHook, function: Function, values: Tensor) -> None:
+        super()._summarise(hook, function, values)
+        self.activations[hook] = _Activation(self.summaries[hook], function, tuple(values.shape[1:-1]))
+
+
+class _SearchRecorder(Recorder):
     """Also watches how the model indexes, and what it compares its inputs with.
 
     A few rows may tie in a sort, or all go to one expert, so their values cannot show that the model moves rows. What
-    it computes from rows that it picked by an index is therefore not tapped, until another may have put them back.
+    it computes from rows that it picked by an index is therefore not read, until another may have put them back.
     """
 
-    def __init__(self, wanted: Wanted, padding: Padding | None, inputs: Inputs) -> None:
-        super().__init__(wanted, padding, inputs)
+    hooks: _SearchHooks
+
+    def __init__(self, watched: WatchList, hooks: _SearchHooks) -> None:
+        super().__init__(watched, hooks)
         self.compared: list[Padding] = []
-        self._rows, self._moved = common_length(inputs), dict[int, Tensor]()
+        self._rows = common_length(hooks.inputs)
+        self._moved: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = name_of(func).strip("_"), tensors((args, kwargs))
@@ -110,13 +353,13 @@ class _TrialTape(Recorder):
             func(*host_args, **host_kwargs)
         if name in ("eq", "ne", "gt", "lt") and len(args) == 2 and isinstance(args[1], int | float):
             self._note_comparison(*args)
-        moved = any(id(tensor) in self._moved for tensor in given)
-        if moved and func in TAPPED:
+        were_moved = any(id(tensor) in self._moved for tensor in given)
+        if were_moved and func in CHANNEL_AXES:
             self.hooks.skip(given)
         result = super().__torch_function__(func, types, args, kwargs)
         picks = self._picks_rows(name, args)
-        put_back = picks or (indexes and not name.startswith(_LOOKUPS))
-        if (moved and not put_back) or (picks and not moved):
+        may_put_back = picks or (indexes and not name.startswith(_LOOKUPS))
+        if (were_moved and not may_put_back) or (picks and not were_moved):
             self._moved |= {id(tensor): tensor for tensor in tensors(result)}
         return result
 
@@ -143,164 +386,50 @@ def _on_host(leaf: object) -> object:
     return torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu") if leaf.is_floating_point() else leaf.cpu().clone()
 
 
-class _Trial:
-    """Runs the model with a tap on every layer. One is kept if other rows, and padding, do not change what it reads."""
+def _fitted_to(hook: FeatureHook, activation: _Activation, positions: tuple[int, ...]) -> FeatureHook:
+    """Make a hook local if its layer's positions lie under the output's, and no wider than its layer."""
+    grid = activation.positions
+    is_convolution = CHANNEL_AXES[activation.function] == 1
+    local = bool(grid) and (grid == positions or (is_convolution and len(grid) == len(positions)))
+    width = min(activation.summary.shape[1], MAX_LOCAL_WIDTH if local else MAX_WIDTH)
+    return hook._replace(width=width, local=local, varying=bool(grid) and not local)
 
-    def __init__(self, source: WrappedModel, head: Head) -> None:
-        self._source, self._head = source, head
-        self.weights = [name for name, weight in source.model.named_parameters() if weight.ndim > 1]
-        hooks = [FeatureHook(name, MAX_WIDTH, axis) for name in self.weights for axis in (0, 1)]
-        self._wanted = Wanted(source.model, head.layers, hooks)
-        self.failure: Exception | None = None
-        """What the model last raised on real rows."""
 
-    def first(self, call: Call) -> _Run | None:
-        """Run the first, middle and last rows, which differ also in a sorted batch."""
-        rows = common_length(call)
-        return self._run(take_rows(call, torch.tensor([0, (rows - 1) // 2, rows - 1]))) if rows else None
+def _may_be_padded(run: _Run) -> bool:
+    return run.outputs.ndim <= 3 and all(given.layout == torch.strided for given in run.inputs.values())
 
-    def run(self, whole: _Run | None) -> tuple[Padding | None, dict[FeatureHook, object]]:
-        """Return the padding, and each readable tap with its function, in the order of the pass."""
-        if whole is None or len(whole.outputs) != 3:
-            return None, {}
-        # The positions of a sequence-to-sequence model's output are not those of its first input.
-        if whole.outputs.ndim > 2 and any(name.startswith(("decoder", "tgt")) for name in whole.inputs):
-            masked = whole.outputs.ndim == 3 and DECODER_MASK in self._source.signature.keywords
-            return Padding(DECODER_MASK, 0, of_outputs=True) if masked else None, {}
-        sequences = whole.outputs.ndim <= 3 and all(t.layout == torch.strided for t in whole.inputs.values())
-        padding, base, unchanged = self._padding(whole) if sequences and whole.inputs else (None, whole, whole.sights)
-        kept = set(unchanged)
-        if base and sequences and base.outputs.ndim == 2:
-            kept -= self._disturbed_by_own_padding(base, padding)
-        self.failure = None
-        # The second order is for a model that demands sorted rows.
-        for order in ([2, 1, 1], [1, 2, 2]):
-            if other := self._run(take_rows(whole.fed, torch.tensor(order)), padding):
-                self.failure = None
-                break
-        if base is None or other is None:
-            return padding, {}
-        positions, found = tuple(base.outputs.shape[1:-1]), dict[str, tuple[FeatureHook, object]]()
-        for tap, (values, function, grid) in base.sights.items():
-            if tap in kept and tap in other.sights and self._close(values[order], other.sights[tap].values):
-                local = bool(grid) and (grid == positions or (TAPPED[function] == 1 and len(grid) == len(positions)))
-                width = min(values.shape[1], MAX_LOCAL_WIDTH if local else MAX_WIDTH)
-                found.setdefault(
-                    tap.weight, (tap._replace(width=width, local=local, varying=bool(grid) and not local), function)
-                )
-        return padding, dict(found.values())
 
-    def is_sequence_first(self, whole: _Run | None) -> bool:
-        """Tell whether the examples lie along the output's second axis: mixing the first changes them, or cannot."""
-        if whole is None or len(whole.outputs) != 3:
-            return whole is not None and whole.outputs.shape[1] == 3
-        mixed, count = self._run(take_rows(whole.fed, torch.tensor([1, 2, 2]))), whole.outputs.shape[1]
-        if mixed is None or self._close(whole.outputs[[1, 2, 2]], mixed.outputs):
-            return False
-        turned = self._run(map_leaves(lambda t: t.roll(1, 1) if _has_second_axis(t, count) else t, whole.fed))
-        return turned is not None and self._close(whole.outputs.roll(1, 1), turned.outputs)
+def _assumed_padding(whole: _Run, padding: Padding) -> tuple[Padding, set[FeatureHook]]:
+    """Accept padding that no experiment confirmed, with the hooks that have its positions or none."""
+    if padding.input in whole.inputs:
+        positions = tuple(padding.lengths(whole.inputs)[:1])
+    else:
+        positions = tuple(next(iter(whole.inputs.values())).shape[1:2])
+    of_outputs = whole.outputs.ndim > 2 and whole.outputs.shape[1:-1] == positions
+    hooks = {hook for hook, activation in whole.activations.items() if activation.positions in ((), (1,), positions)}
+    return padding._replace(of_outputs=of_outputs), hooks
 
-    def _padding(self, whole: _Run) -> tuple[Padding | None, _Run | None, Collection[FeatureHook]]:
-        """Find what marks padding: positions that it marks must not change the outputs.
 
-        Also return the run of the rows with that padding, and the taps that are as indifferent to it as the outputs.
-        """
-        inputs, per_position = whole.inputs, whole.outputs.ndim > 2
-        # An output for each position often ignores the later ones whatever they hold, so the trial proves less.
-        offered = candidates(self._source.model, inputs, () if per_position else whole.compared)
-        marks = [(padding, declared) for padding, declared in offered if declared or not per_position]
-        likely = [padding for padding, declared in marks if declared]
-        for padding in dict.fromkeys(padding for padding, _ in marks):
-            for length in padding.lengths(inputs):
-                real = padding.real(inputs, length)
-                left = real is not None and bool(real[:, -1].all() and not real[:, 0].all())
-                short, long, kept = self._pair(whole, padding, length, left)
-                if short is None or long is None:
-                    continue
-                follows = short.outputs.shape != long.outputs.shape
-                if self._close(short.outputs, long.outputs[:, kept] if follows else long.outputs):
-                    base = self._run(whole.fed, padding)
-                    same = self._same(base if short is whole else short, long, [0, 1, 2])
-                    return padding._replace(of_outputs=follows), base, same
-                # A convolution or a recurrence may feel where padding starts, and not how much follows.
-                if real is not None and self._quiet(short, long, ~real[:, 0 if left else -1]):
-                    likely.append(padding)
-        if not likely and ATTENTION_MASK in self._source.signature.keywords:
-            likely.append(Padding(ATTENTION_MASK, 0))
-        if not likely:
-            return None, whole, whole.sights
-        padding = likely[0]
-        sizes = tuple(
-            padding.lengths(inputs)[:1] if padding.input in inputs else next(iter(inputs.values())).shape[1:2]
-        )
-        follows = per_position and whole.outputs.shape[1:-1] == sizes
-        fitting = {tap for tap, sight in whole.sights.items() if sight.positions in ((), (1,), sizes)}
-        return padding._replace(of_outputs=follows), self._run(whole.fed, padding), fitting
+def _with_one_sequence_resized(whole: _Run) -> Iterator[Call]:
+    """If the rows hold several sequences, yield them with each one shorter or longer: alone, or with one mask."""
+    sequences, masks = list[Tensor](), list[Tensor]()
+    for given in whole.inputs.values():
+        if given.ndim > 1 and given.layout == torch.strided:
+            may_be_one_hot = given.ndim == 3 and given.is_floating_point()
+            (masks if holds_a_mask(given) and not may_be_one_hot else sequences).append(given)
+    for sequence in sequences if len(sequences) > 1 else ():
+        length = sequence.shape[1]
+        partners = [[], *([mask] for mask in masks if length in mask.shape[1:])]
+        # A table of positions may have no room for one more, and the given lengths none for one less.
+        for others, size in product(partners, (length - 1, length + 1) if length > 2 else (length + 1,)):
+            call = whole.fed
+            for given in (sequence, *others):
+                call = _replaced(call, given, _at_places(given, length, torch.arange(1, size + 1)))
+            yield call
 
-    def _pair(self, whole: _Run, padding: Padding, length: int, left: bool) -> tuple[_Run | None, _Run | None, slice]:
-        """Run the rows without and with further positions that are marked as padding, and say where the others lie.
 
-        They are added, unless the model takes no longer rows. Then half of each row stands for the whole.
-        """
-        half = (length + 1) // 2
-        for keep, total in ((length, length + half), (half, length)):
-            kept = slice(total - keep, total) if left else slice(0, keep)
-            places = torch.arange(total) - (total - length) * left
-            call = _at_places(whole.fed, length, places)
-            inputs = self._source.signature.named(call)
-            given, marked = inputs[padding.input], padding.padded(inputs, kept)
-            short = whole if keep == length else self._run(_at_places(whole.fed, length, places[kept]), padding)
-            call = map_leaves(lambda leaf: marked if leaf is given else leaf, call)  # noqa: B023
-            if short and keep < total and (long := self._run(call, padding)):
-                return short, long, kept
-        return None, None, kept
-
-    def _disturbed_by_own_padding(self, base: _Run, padding: Padding | None) -> set[FeatureHook]:
-        """Give rows that look padded more of the same. Return the taps that change where the output does not.
-
-        This needs no mark, so it also covers padding that `padding` does not describe, as that of a second text.
-        """
-        disturbed = set[FeatureHook]()
-        for rows, length, left in _filled_ends(base.inputs):
-            places = (torch.arange(length + length // 2) - length // 2 * left).clamp(0, length - 1)
-            long = self._run(_at_places(base.fed, length, places), padding)
-            if long and (quiet := self._quiet(base, long, rows)):
-                disturbed |= base.sights.keys() - self._same(base, long, quiet)
-        return disturbed
-
-    def _quiet(self, one: _Run, other: _Run, rows: Tensor) -> list[int]:
-        """List those of the chosen `rows` whose output is the same in both runs."""
-        return [row for row in range(3) if rows[row] and self._close(one.outputs[row], other.outputs[row])]
-
-    def _same(self, one: _Run | None, other: _Run, rows: list[int]) -> set[FeatureHook]:
-        pairs = [(tap, sight, other.sights.get(tap)) for tap, sight in (one.sights if one else {}).items()]
-        return {tap for tap, first, second in pairs if second and self._close(first.values[rows], second.values[rows])}
-
-    def _run(self, call: Call, padding: Padding | None = None) -> _Run | None:
-        """Return None if the model cannot take this batch: it may need a fixed size, or the batch as a whole."""
-        source, head, seen = self._source, self._head, []
-
-        def watcher(fed: Call) -> _TrialTape:
-            seen.append(map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, fed))
-            return _TrialTape(self._wanted, padding, source.signature.named(fed))
-
-        try:
-            output, tape = source.call(call, head.input_options, watcher)
-            found = read(source, output, tape, head)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            self.failure = error
-            return None
-        outputs = found.logits.unflatten(0, found.layout.positions)
-        return _Run(seen[-1], source.signature.named(seen[-1]), tape.hooks.sights, outputs, tape.compared)
-
-    def _close(self, one: Tensor, other: Tensor) -> bool:
-        like = self._source.first_weight
-        autocast = torch.is_autocast_enabled(like.device.type)
-        eps = torch.finfo(torch.get_autocast_dtype(like.device.type) if autocast else like.dtype).eps
-        tolerance = max(2e-3, 4 * eps) * one.float().norm()
-        return one.shape == other.shape and bool((one - other).float().norm() <= tolerance)
+def _replaced(call: Call, old: Tensor, new: Tensor) -> Call:
+    return map_leaves(lambda leaf: new if leaf is old else leaf, call)
 
 
 def _has_second_axis(leaf: object, length: int) -> bool:
@@ -312,16 +441,16 @@ def _filled_ends(inputs: Inputs) -> Iterator[tuple[Tensor, int, bool]]:
 
     Padding is a value that fills several positions at one end of the rows, and occurs nowhere else.
     """
-    for given, left in product(inputs.values(), (False, True)):
+    for given, on_left in product(inputs.values(), (False, True)):
         if given.ndim in (2, 3) and given.numel() and not holds_a_mask(given):
-            values = torch.atleast_3d(given.flip(1) if left else given)
+            values = torch.atleast_3d(given.flip(1) if on_left else given)
             for filled in ((values == end).all(2) for end in values[:, -1]):
                 if (filled.sum(1) > 2).any() and not (filled[:, :-1] & ~filled[:, 1:]).any():
-                    yield filled[:, -1], given.shape[1], left
+                    yield filled[:, -1], given.shape[1], on_left
                     break
 
 
-def _at_places(call: Call, length: int, places: Tensor) -> Call:
+def _at_places(inputs: Any, length: int, places: Tensor) -> Any:
     """Take these `places` of each tensor's first axis of this `length` after the rows'. Those beyond it wrap around.
 
     A square mask has two such axes, and repeats its ends so that a causal one stays so.
@@ -335,4 +464,4 @@ def _at_places(call: Call, length: int, places: Tensor) -> Call:
             return leaf.index_select(-2, index).index_select(-1, index)
         return leaf.index_select(1 + leaf.shape[1:].index(length), (places % length).to(leaf.device))
 
-    return map_leaves(take, call)
+    return map_leaves(take, inputs)

@@ -14,11 +14,46 @@ from ..base.rows import as_rows
 from ..base.settings import at_least_float32
 from ..base.stacking import folded
 from ..base.table import Tapped
-from .operations import KINDS, OWN, Function
+from .operations import OWN, WEIGHT_SECOND, Function
 
+CHANNEL_AXES: dict[Function, int] = {
+    **dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), 1),
+    **dict.fromkeys((F.linear, torch.addmm, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, F.embedding), -1),
+}
+"""The calls that a hook can read, with the axis that holds their channels. An embedding is read at its output."""
+_FEW = 2**13
+"""Up to so many entries, an operation takes longer to start than to run."""
 ATTENTION_MASK = "attention_mask"
 Inputs = Mapping[str, Tensor]
 """A call's tensors by name; see `Signature.named`."""
+
+
+class FeatureHook(NamedTuple):
+    """An earlier layer, and how to read it."""
+
+    weight: str
+    width: int
+    """The channels that it keeps. Further ones are added to these in turn."""
+    batch_axis: int = 0
+    local: bool = False
+    """Whether each position of the output reads its own place in the layer, and not the example's average."""
+    varying: bool = False
+    """Whether it gives each channel's deviation over the example's positions, after its average."""
+
+    @property
+    def layer(self) -> str:
+        """The name of the module that holds the weight."""
+        name = self.weight.removeprefix(f"{OWN}.")
+        return name.rpartition(".")[0] or name
+
+    @property
+    def size(self) -> int:
+        """How many numbers it gives for a row."""
+        return self.width * (1 + self.varying)
+
+
+Summaries = dict[FeatureHook, Tensor]
+"""What each hook gave: (B, size), or (B, *positions, size) if it is local."""
 
 
 class Padding(NamedTuple):
@@ -119,109 +154,118 @@ def candidates(model: nn.Module, inputs: Inputs, compared: Iterable[Padding] = (
             yield Padding(name, 0), False
 
 
-TAPPED: dict[Function, int] = dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), 1) | dict.fromkeys(
-    (F.linear, torch.addmm, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, F.embedding), -1
-)
-"""The calls that can be read, with the axis that holds their channels. An embedding is read at its output."""
-_FEW = 2**12
-"""Up to so many entries `std_mean` is faster than its steps. Beyond that it is up to twenty times slower."""
+class JointSummaries:
+    """Holds back several members' small activations, to summarise those of one shape in one set of operations."""
 
+    def __init__(self) -> None:
+        self._groups: dict[tuple[Any, ...], list[tuple[Summaries, FeatureHook, Tensor]]] = {}
 
-class FeatureHook(NamedTuple):
-    """An earlier layer, and how to read it."""
+    def add(self, into: Summaries, hook: FeatureHook, values: Tensor, channel_axis: int) -> None:
+        """Keep a copy, since the model may go on to change `values` in place."""
+        key = (channel_axis, hook.width, hook.varying, values.shape, values.dtype, values.device)
+        self._groups.setdefault(key, []).append((into, hook, values.clone()))
 
-    weight: str
-    width: int
-    """The channels that it keeps. Further ones are added to these in turn."""
-    batch_axis: int = 0
-    local: bool = False
-    """Whether each position of the output reads its own place in the layer, and not the example's average."""
-    varying: bool = False
-    """Whether it gives each channel's deviation over the example's positions, after its average."""
-
-    @property
-    def layer(self) -> str:
-        """The name of the module that holds the weight."""
-        name = self.weight.removeprefix(f"{OWN}.")
-        return name.rpartition(".")[0] or name
-
-    @property
-    def size(self) -> int:
-        """How many numbers it gives for a row."""
-        return self.width * (1 + self.varying)
-
-
-class Activation(NamedTuple):
-    """What a tap saw."""
-
-    values: Tensor
-    """(B, size), or (B, *positions, size) if it is local."""
-    function: Function
-    positions: tuple[int, ...]
+    def finish(self) -> None:
+        """Put each summary where `add` was told to."""
+        for (channel_axis, *_), group in self._groups.items():
+            targets, hooks, activations = zip(*group, strict=True)
+            joined = _channels_last(torch.cat(activations), channel_axis)
+            summaries = _summary(joined, hooks[0], real=None).chunk(len(group))
+            for into, hook, summary in zip(targets, hooks, summaries, strict=True):
+                into[hook] = summary
 
 
 class Hooks:
-    """Collects one pass's sights, from the first call that uses each tap's weight."""
+    """Collects one pass's `summaries`, each from the first call that uses its hook's weight."""
 
-    def __init__(self, wanted: Mapping[int, Sequence[FeatureHook]], padding: Padding | None, inputs: Inputs) -> None:
-        """`wanted` has the taps by the ids of their weights."""
-        self.sights: dict[FeatureHook, Activation] = {}
-        self.inputs, self._padding, self._waiting = inputs, padding, dict(wanted)
+    def __init__(
+        self,
+        wanted: Mapping[int, Sequence[FeatureHook]],
+        padding: Padding | None,
+        inputs: Inputs,
+        joint: JointSummaries | None = None,
+    ) -> None:
+        """`wanted` has the hooks by their weights' ids. With `joint`, some summaries come only when that finishes."""
+        self.summaries: Summaries = {}
+        self.inputs = inputs
+        self._waiting = dict(wanted)
+        self._padding = padding
+        self._joint = None if padding else joint
+        self._examples = 0
+        for given in inputs.values():
+            if given.ndim:
+                self._examples = given.shape[0]
+                break
 
-    def see(self, func: Function, args: Any, kwargs: Any, result: Any) -> None:
-        """Look at a call of one of `TAPPED`."""
-        direct = func in KINDS and len(args) > 1 and func is not torch.addmm
-        given = args[:2] if direct else tensors((args, kwargs))
-        for tensor in given:
-            for tap in self._waiting.pop(id(tensor), ()):
-                if tap not in self.sights:
-                    self._look(tap, func, plain(result if func is F.embedding else given[func is torch.addmm]))
-
-    def skip(self, weights: Sequence[Tensor]) -> None:
-        """Leave the layers with these weights unread."""
-        for weight in weights:
-            self._waiting.pop(id(weight), None)
-
-    def _look(self, tap: FeatureHook, func: Function, values: Tensor) -> None:
-        rows = next((tensor.shape[0] for tensor in self.inputs.values() if tensor.ndim), 0)
-        if values.ndim < 2 + tap.batch_axis or values.layout != torch.strided or values.is_nested or is_vmapped(values):
+    def see(self, function: Function, args: Any, kwargs: Any, result: Any) -> None:
+        """Read a call's activation, if a hook is waiting for its weight."""
+        if not self._waiting or function not in CHANNEL_AXES:
             return
-        values = values if TAPPED[func] == -1 else values.movedim(1, -1)
-        values = values.transpose(0, 1) if tap.batch_axis else values
-        if values.shape[0] != rows:
-            if not rows or values.shape[0] % rows:
+        given = args[:2] if function in WEIGHT_SECOND and len(args) > 1 else tensors((args, kwargs))
+        for tensor in given:
+            for hook in self._waiting.pop(id(tensor), ()):
+                values = result if function is F.embedding else given[1 if function is torch.addmm else 0]
+                self._read(hook, function, plain(values))
+
+    def _read(self, hook: FeatureHook, function: Function, values: Tensor) -> None:
+        is_ordinary = values.layout == torch.strided and not values.is_nested and not is_vmapped(values)
+        if not is_ordinary or values.ndim < 2 + hook.batch_axis:
+            return
+        by_example = not hook.local and not hook.batch_axis
+        if self._joint and by_example and 0 < values.numel() <= _FEW and values.shape[0] == self._examples:
+            self._joint.add(self.summaries, hook, values, CHANNEL_AXES[function])
+            return
+        values = _channels_last(values, CHANNEL_AXES[function])
+        if hook.batch_axis:
+            values = values.transpose(0, 1)
+        if values.shape[0] != self._examples:
+            if not self._examples or values.shape[0] % self._examples:
                 return
             # The model has folded positions or windows into the batch axis.
-            values = values.reshape(rows, -1, values.shape[-1])
-        self.sights[tap] = Activation(self._reduced(values, tap), func, tuple(values.shape[1:-1]))
+            values = values.reshape(self._examples, -1, values.shape[-1])
+        self._summarise(hook, function, values)
 
-    def arranged(self, tap: FeatureHook, positions: tuple[int, ...]) -> Tapped | None:
-        """Match a sight to the rows of an output. Return None if the layer was skipped, or saw other rows."""
-        values = self.sights[tap].values if tap in self.sights else None
-        if values is None or values.shape[0] != positions[0] or values.shape[-1] != tap.size:
-            return None
-        index = None if len(positions) == 1 else _nearest(values.shape[:-1], positions, values.device)
-        return as_rows(values, -1), index
+    def _summarise(self, hook: FeatureHook, function: Function, values: Tensor) -> None:
+        real = None
+        if self._padding and not hook.local and (count := math.prod(values.shape[1:-1])) > 1:
+            real = self._padding.real(self.inputs, count)
+        self.summaries[hook] = _summary(values, hook, real)
 
-    def _reduced(self, values: Tensor, tap: FeatureHook) -> Tensor:
-        """Return a tensor of its own, since the model may go on to change `values` in place."""
-        dtype = at_least_float32(values.dtype)
-        if tap.local or (values.ndim == 2 and not tap.varying):
-            copy = values.shape[-1] <= tap.width or values.dtype != dtype  # Otherwise folding makes one.
-            return folded(
-                values.to(dtype, memory_format=torch.contiguous_format, copy=True) if copy else values, tap.width
-            )
-        values = values[:, None] if values.ndim == 2 else values
-        axes, count = tuple(range(1, values.ndim - 1)), math.prod(values.shape[1:-1])
-        real = self._padding.real(self.inputs, count) if self._padding and count > 1 else None
-        if real is None and not torch.compiler.is_compiling() and 0 < values.numel() <= _FEW and values.dtype == dtype:
-            deviation, mean = torch.std_mean(values, axes, correction=0)
-        else:
-            counted = None if real is None else real.to(values.device).reshape(*values.shape[:-1], 1)
-            mean = _average(values, axes, counted)
-            centred = values - mean.view(mean.shape[0], *[1] * len(axes), mean.shape[1]) if tap.varying else None
-            deviation = mean if centred is None else _average(centred.square_(), axes, counted).sqrt_()
-        return torch.cat([folded(part, tap.width) for part in (mean, deviation)[: 1 + tap.varying]], dim=1)
+
+def by_row(summary: Tensor | None, hook: FeatureHook, positions: tuple[int, ...]) -> Tapped | None:
+    """Match a summary to the rows of an output. Return None if the layer did not run, or saw other examples."""
+    if summary is None or summary.shape[0] != positions[0] or summary.shape[-1] != hook.size:
+        return None
+    index = None if len(positions) == 1 else _nearest(summary.shape[:-1], positions, summary.device)
+    return as_rows(summary, -1), index
+
+
+def _channels_last(values: Tensor, axis: int) -> Tensor:
+    return values if axis == -1 else values.movedim(axis, -1)
+
+
+def _summary(values: Tensor, hook: FeatureHook, real: Tensor | None) -> Tensor:
+    """Reduce (B, *positions, channels) over the `real` positions, into a tensor that the model cannot change later."""
+    dtype = at_least_float32(values.dtype)
+    if hook.local or (values.ndim == 2 and not hook.varying):
+        if values.shape[-1] <= hook.width or values.dtype != dtype:  # Otherwise folding makes the copy.
+            values = values.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return folded(values, hook.width)
+    if values.ndim == 2:
+        values = values[:, None]
+    axes = tuple(range(1, values.ndim - 1))
+    if real is None and not torch.compiler.is_compiling() and 0 < values.numel() <= _FEW and values.dtype == dtype:
+        # On more entries this one operation is up to twenty times slower than its steps.
+        deviation, mean = torch.std_mean(values, axes, correction=0)
+    else:
+        counted = None if real is None else real.to(values.device).reshape(*values.shape[:-1], 1)
+        deviation = mean = _average(values, axes, counted)
+        if hook.varying:
+            centred = values - mean.view(mean.shape[0], *[1] * len(axes), mean.shape[1])
+            deviation = _average(centred.square_(), axes, counted).sqrt_()
+    if not hook.varying:
+        return folded(mean, hook.width)
+    return torch.cat([folded(mean, hook.width), folded(deviation, hook.width)], dim=1)
 
 
 def _average(values: Tensor, axes: tuple[int, ...], counted: Tensor | None) -> Tensor:

@@ -46,12 +46,15 @@ def before_cast(tensor: Tensor, known: Iterable[Tensor]) -> Tensor:
 
 ORDINARY, TRANSPOSED, PRODUCT = "", "transposed", "product"
 _PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm")
+WEIGHT_SECOND: frozenset[Function] = frozenset({F.linear, torch.conv1d, torch.conv2d, torch.conv3d})
+"""The ordinary layers, which take their input and then their weight."""
 KINDS: dict[Function, str] = {
-    **dict.fromkeys((F.linear, torch.conv1d, torch.conv2d, torch.conv3d), ORDINARY),
+    **dict.fromkeys(WEIGHT_SECOND, ORDINARY),
     **dict.fromkeys((torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d), TRANSPOSED),
     **{getattr(owner, name): PRODUCT for owner in (torch, Tensor) for name in _PRODUCTS},
     **dict.fromkeys((Tensor.__matmul__, torch.einsum), PRODUCT),
 }
+"""The calls that can be a head. Each is read as one matrix that is applied at every position of its output."""
 _ARGUMENTS = {
     ORDINARY: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
     TRANSPOSED: ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
@@ -115,6 +118,9 @@ def layer_call(function: Function, args: Any, kwargs: Any, side: int, output: Te
     """Read a call whose operand `side` is the weight. Return None if its units do not all read the same features."""
     pair, kind = operands(function, args, kwargs), KINDS[function]
     features, weight = plain(pair[1 - side]), plain(pair[side])
+    if function is F.linear:
+        bias = args[2] if len(args) > 2 else kwargs.get("bias")
+        return LayerCall(features, weight[None], bias, -1) if weight.ndim == 2 else None
     if function is torch.einsum:
         return _einsum(args[0], features, weight, side, output.ndim)
     if kind == PRODUCT:
@@ -128,8 +134,6 @@ def layer_call(function: Function, args: Any, kwargs: Any, side: int, output: Te
         bias = bias if bias is not None and bias.numel() == math.prod(weight.shape[:-1]) else None
         return LayerCall(features, weight[None].flatten(0, -3), bias, -1 if side else output.ndim - 2)
     given = dict(zip(_ARGUMENTS[kind], args, strict=False), **kwargs)
-    if function is F.linear:
-        return LayerCall(features, weight[None], given.get("bias"), -1) if weight.ndim == 2 else None
     if given.get("groups", 1) != 1 or features.ndim != weight.ndim:
         return None
     matrices = weight.transpose(0, 1) if kind == TRANSPOSED else weight

@@ -23,7 +23,7 @@ VARIANCE_FORMS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Unexplained(Exception):
-    """Why a layer does not explain a model's output. The probe and the source add the member and the remedy."""
+    """Why a layer does not explain a model's output. Whoever catches it adds the member and the remedy."""
 
 
 class Slot(NamedTuple):

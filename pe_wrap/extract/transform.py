@@ -1,9 +1,15 @@
 """The steps between a layer of a head and the model's output, treated as a linear map.
 
-The posterior's formulas hold if those steps are affine and factor into a map P over positions (pooling, upsampling,
-a temperature) and a fixed factor on each output. Then φ is P applied to the layer's input. Everything here is measured
-by replaying the steps on chosen values, so no step needs to be known by name.
+The posterior's formulas hold if those steps are affine, and factor into a matrix P over positions and a fixed factor on
+each output. Then φ is P applied to the layer's input. Take a head on two tokens, with `(head(x) / 4).mean(1)`:
+
+    output = P (x Wᵀ + b) = (P x) Wᵀ + (P 1) b,   where P = [1/8, 1/8]
+
+So φ is P x, and its column for the bias is not 1 but the *gain* P 1, here 1/4. Everything is measured by replaying the
+steps on chosen values, so no step needs to be known by name.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
@@ -14,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..base.memory import CHUNK_ENTRIES
 from ..base.nested import plain
 from ..base.rows import ALL, Layout, as_rows, sampled
 from ..base.settings import at_least_float32, widest
@@ -22,14 +29,13 @@ from .head import Head, Part
 from .outputs import Unexplained
 from .recorder import Recorder
 
-_DENSE_ENTRIES = 2**23
+_DENSE_ENTRIES = 16 * CHUNK_ENTRIES
 """Above this size, φ is kept as a sparse P and the layer's input, and is formed a chunk at a time."""
 _CHECKED_ROWS = 2**16
 _BOOST = 2.0**20
-"""The factor on values that are pushed through the steps, whose offset would otherwise swallow their digits."""
+"""The factor on values that are sent through the steps, whose offset would otherwise swallow their digits."""
 _BASE = 1024
 """Positions are numbered in two digits of this base, each small enough to survive the steps' rounding in float32."""
-
 
 _LINKS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {
     "softmax": (lambda logits: logits.softmax(-1), False),
@@ -43,38 +49,49 @@ _LINKS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {
 class OutputTransform:
     """One batch's steps after one part of a head.
 
-    A `head` is always a description of those steps, as `measure` makes them, with this part alone. What needs no more
-    than the output's axis of classes takes that `axis`.
+    `measure` describes them on the first rows. On any later batch `features` checks that description, and applies P.
+    A `head` here is always such a description, with this part alone.
     """
 
     def __init__(
-        self, tape: Recorder, part: Part, result: Tensor, shape: torch.Size, traced: bool = False, precise: bool = True
+        self,
+        recorder: Recorder,
+        part: Part,
+        result: Tensor,
+        shape: torch.Size,
+        traced: bool = False,
+        precise: bool = True,
     ) -> None:
         """If `precise`, the steps are replayed in float64, and otherwise in the model's own precision."""
-        root = tape.roots[part.layer]
-        self._call, self._output, self._traced = root.call, root.output, traced
-        self._result, self._shape = plain(result).reshape(shape).to(root.output.device), shape
-        dtype = widest(root.output.device) if precise else at_least_float32(result.dtype)
-        if (replay := tape.replayer(part.layer, result, dtype)) is None:
+        layer = recorder.caught[part.layer]
+        self.device = layer.output.device
+        self.dtype = widest(self.device) if precise else at_least_float32(result.dtype)
+        replay = recorder.steps.replay(layer, result, self.dtype)
+        if replay is None:
             raise Unexplained("the output is not computed from it")
-        self._replay, self._plain, self.names = replay, tape.is_output(part.layer, result), replay.names
-        self._positions, values = Layout.of(root.output, root.call.axis).positions, as_rows(root.output, root.call.axis)
+        self._replay = replay
+        self.names = replay.names
+        self.positions = Layout.of(layer.output, layer.call.axis).positions
+        self.layer_rows = math.prod(self.positions)
+        self._call, self._output = layer.call, layer.output
+        self._result, self._shape = plain(result).reshape(shape).to(self.device), shape
+        self._is_output = recorder.steps.is_output(layer, result)
+        self._traced = traced
+        self._tolerance = 1e-7 if self.dtype == torch.float64 else 1e-3
         # Once the units are known, a replay costs what they cost, however many the layer has.
-        self._units, self._values = part.units, values if part.units is None else values[:, list(part.units)]
-        self._inputs, self._tolerance = math.prod(self._positions), 1e-7 if dtype == torch.float64 else 1e-3
+        self._units = part.units
+        values = as_rows(layer.output, layer.call.axis)
+        self._values = values if part.units is None else values[:, list(part.units)]
 
     def measure(self, unmeasured: Head) -> Head | None:
         """Find the output's axis of classes, the unit and factor behind each class, and the link.
 
         Return None if the layer has no effect on the output.
         """
-        if not self._response(self._random(self._inputs, self._values.shape[1], seed=0), axis=None).any():
+        if not self._response(self.random(self.layer_rows, self._values.shape[1], seed=0), axis=None).any():
             return None
-        last = len(self._shape) - 1
-        preferred = (self._call.axis or -1) % len(self._shape)
-        order = sorted(range(1, last + 1), key=lambda axis: (self._shape[axis] == 1, axis != preferred))
-        for axis in [*(-1 if a == last else a for a in order), None]:
-            head = self._read_outputs(unmeasured, axis)
+        for axis in self._class_axes():
+            head = self._match_units(unmeasured, axis)
             # The large step shows a clamp or a ReLU that is inactive on this batch.
             if head is not None and self._is_linear(head, size=1.0) and self._is_linear(head, size=1e6):
                 break
@@ -82,187 +99,64 @@ class OutputTransform:
             raise self._not_linear()
         for link in (None, *_LINKS):
             if self._gives_result(replace(head, link=link)):
-                return replace(head, link=link, plain=self._plain)
+                return replace(head, link=link, plain=self._is_output)
         raise self._not_linear()
 
     def features(self, head: Head, route: str | None = None) -> MemberFeatures:
-        """Return the batch's features, after checking that the steps are as the probe found them.
+        """Return the batch's features, after checking that the steps are as `measure` found them.
 
         While a graph is traced no values can be read. Then `route` gives the outcome on an example.
         """
         if route is None and self._result.numel() > 0:
-            if not self._is_linear(head, size=1.0) or not self._gives_result(head):
-                raise self._not_linear()
-            if self._at_zero.sum().isinf() and self._values.isfinite().all():
-                raise Unexplained("a mask of infinities is added to its output")
-            if head.plain:
-                raise Unexplained(
-                    "steps follow it that did not when it was fitted. If the model has changed, fit again"
-                )
-            route = self._route(head)
-        dtype, has_bias = at_least_float32(self._output.dtype), head.has_bias
-        mean = self._run(self._values, head.axis).to(dtype) if head.link else as_rows(self._result, head.axis)
-        source, layout = self._call.features.flatten(0, -2).to(dtype), Layout.of(self._result, head.axis)
-        own = LayerInput(source, has_bias, window=self._call.window)
-        if route is None:
-            return MemberFeatures(mean, layout, (LayerInput(source.new_zeros(0, own.width - has_bias), has_bias),))
-        large, gain = not self._traced and len(mean) * own.width > _DENSE_ENTRIES, self.gain(head).to(dtype)
-        if route == MIXED:
-            mixing = self._sparse_map(head, own.width) if large else None
+            self._check(head)
+            route = PositionMap(self, head).route()
+        dtype = at_least_float32(self._output.dtype)
+        logits = self._run(self._values, head.axis).to(dtype) if head.link else as_rows(self._result, head.axis)
+        inputs = LayerInput(self._call.features.flatten(0, -2).to(dtype), head.has_bias, window=self._call.window)
+        if route is None:  # The batch is empty.
+            inputs = LayerInput(inputs.places.new_zeros(0, inputs.width - head.has_bias), head.has_bias)
         else:
-            index = self._selection(head) if route == SELECTED else torch.arange(mean.shape[0], device=mean.device)
-            mixing = index[:, None], gain
-        own = own._replace(
-            gain=gain if has_bias else None, mixing=mixing and (mixing[0], mixing[1].to(dtype)), route=route
-        )
-        if mixing is None or not large:
-            dense = self._pushed_features(head, source) if mixing is None else own.values(ALL, mean)
-            own = own._replace(places=dense, window=None, mixing=None)
-        return MemberFeatures(mean, layout, (own,))
+            inputs = self._mapped(inputs, head, route, logits)
+        return MemberFeatures(logits, Layout.of(self._result, head.axis), (inputs,))
 
     @property
     def adds_nothing(self) -> bool:
         """Whether the steps map zeros to zeros."""
         return not self._at_zero.any()
 
-    def gain(self, head: Head) -> Tensor:
-        """Apply P to ones."""
-        return self._push(head, self._output.new_ones(self._inputs, 1, dtype=self._replay.dtype))
-
-    def _replayed(self, values: Tensor, units: tuple[int, ...] | None) -> Tensor:
+    def replayed(self, values: Tensor, units: tuple[int, ...] | None) -> Tensor:
         """Run the steps on (layer's rows, units), with zeros in any other units."""
         # The original's memory layout is kept, because a later `view` may rely on it.
-        start, axis = torch.empty_like(self._output, dtype=self._replay.dtype), self._call.axis
-        values = values.to(start.dtype).expand(self._inputs, -1).reshape(*self._positions, values.shape[1])
+        start, axis = torch.empty_like(self._output, dtype=self.dtype), self._call.axis
+        values = values.to(self.dtype).expand(self.layer_rows, -1).reshape(*self.positions, values.shape[1])
         if units is not None:
             assert axis is not None
-            index = torch.tensor(units, device=start.device)
-            # Memory that is never touched costs nothing, and the probe has shown that no other unit is read.
+            index = torch.tensor(units, device=self.device)
+            # Memory that is never touched costs nothing, and `measure` has shown that no other unit is read.
             if not self._traced and self._units is not None and 16 * len(units) < start.shape[axis]:
                 start.movedim(axis, -1)[..., index] = values
             else:
-                spread = values.new_zeros(*self._positions, start.shape[axis]).index_copy(-1, index, values)
-                start = start.copy_(spread.movedim(-1, axis))
+                all_units = values.new_zeros(*self.positions, start.shape[axis]).index_copy(-1, index, values)
+                start = start.copy_(all_units.movedim(-1, axis))
         else:
             start = start.copy_(values[..., 0] if axis is None else values.movedim(-1, axis))
         try:
             return self._replay(start).reshape(self._shape)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, IndexError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
             raise self._not_linear() from error
 
-    def _run(self, values: Tensor, axis: int | None) -> Tensor:
-        """Map values in the shape of `_values` to (output's rows, C)."""
-        return as_rows(self._replayed(values, self._units), axis)
-
-    def _offset(self, axis: int | None) -> Tensor:
+    def offset(self, axis: int | None) -> Tensor:
+        """Return what the steps add, as (output's rows, C) with the classes from this `axis`."""
         return as_rows(self._at_zero, axis)
 
-    def _response(self, values: Tensor, axis: int | None) -> Tensor:
-        return self._run(values, axis) - self._offset(axis)
-
-    @cached_property
-    def _at_zero(self) -> Tensor:
-        """What the steps add. That is mostly nothing, which then takes no memory."""
-        offset = self._replayed(self._values.new_zeros(1, self._values.shape[1]), self._units)
-        return offset if self._traced or offset.count_nonzero() else offset.new_zeros(()).expand_as(offset)
-
-    def _random(self, rows: int, columns: int, seed: int) -> Tensor:
+    def random(self, rows: int, columns: int, seed: int) -> Tensor:
         """Return fixed values between 1 and 2."""
         values = 1 + torch.rand(rows, columns, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-        return values.to(self._replay.dtype).to(self._output.device)
+        return values.to(self.dtype).to(self.device)
 
-    def _read_outputs(self, unmeasured: Head, axis: int | None) -> Head | None:
-        """Describe the steps as if the classes lay along `axis`, or return None if they cannot.
-
-        All units are sent the same values, and then those times their numbers from 1. If an output answers 0.4 and
-        then 1.2, it reads the third unit. The first answers, compared between outputs, are their factors.
-        """
-        base, count = self._random(self._inputs, 1, seed=0), self._values.shape[1]
-        numbers = torch.arange(1, count + 1, dtype=base.dtype, device=base.device)
-        flat, numbered = self._response(base.repeat(1, count), axis), self._response(base * numbers, axis)
-        sizes = flat.nan_to_num(0, 0, 0).abs()
-        columns, whole = sizes.amax(0).nonzero()[:, 0], bool(sizes.amax(0).all())
-        if not len(columns) or not (whole or len(flat) <= self._inputs):
-            return None
-        row = sizes[:, columns].amin(1).argmax()
-        units, scale = (numbered[row] / flat[row])[columns].round() - 1, torch.ones_like(flat[row])
-        scale[columns] = flat[row, columns] / flat[row, sizes[row].argmax()]
-        if not ((units >= 0) & (units < count)).all() or len(units.unique()) < len(units):
-            return None
-        chosen = tuple(units.long().tolist())
-        part = unmeasured.parts[0]._replace(
-            units=None if chosen == tuple(range(count)) else chosen, columns=None if whole else tuple(columns.tolist())
-        )
-        factors = None if (scale - 1).abs().max() < self._tolerance / 10 else tuple(scale.tolist())
-        return replace(unmeasured, parts=(part,), axis=axis, outputs=len(scale), scale=factors)
-
-    def _own(self, head: Head, values: Tensor) -> Tensor:
-        """Keep the part's columns of (rows, C)."""
-        return values if head.parts[0].columns is None else values[:, list(head.parts[0].columns)]
-
-    def _push(self, head: Head, columns: Tensor) -> Tensor:
-        """Apply P to (layer's rows, k). Each replay carries one column through each of the part's outputs."""
-        part, pushed = head.parts[0], []
-        count, offset = len(part.columns or range(head.outputs)), self._offset(head.axis)
-        for some in columns.to(self._replay.dtype).split(count, dim=1):
-            own = list(part.columns[: some.shape[1]]) if part.columns else slice(some.shape[1])
-            values = F.pad(some, (0, count - some.shape[1])) * _BOOST
-            response = as_rows(self._replayed(values, part.units), head.axis)[:, own] - offset[:, own]
-            response /= _BOOST * response.new_tensor([head.scale])[:, own] if head.scale else _BOOST
-            pushed.append(response.to(columns.dtype))
-        return torch.cat(pushed, dim=1)
-
-    def _pushed_offset(self, head: Head) -> Tensor:
-        """Return the size of the offset that one pushed column was rounded with, as (output's rows, 1)."""
-        return self._own(head, self._offset(head.axis))[:, :1].abs() / _BOOST
-
-    def _pushed_features(self, head: Head, source: Tensor) -> Tensor:
-        """Return φ, from a few channels' patches at a time."""
-        window, rows = self._call.window, torch.arange(self._inputs, device=source.device)
-        parts = (window.patches(some, rows) if window else some for some in source.split(head.outputs, dim=1))
-        return torch.cat([self._push(head, some) for some in parts], dim=1)
-
-    def _is_linear(self, head: Head, size: float) -> bool:
-        """Check that a random step away from the layer's real output has the effect that P and the scale predict."""
-        output, units = self._values.to(self._replay.dtype).nan_to_num(0, 0, 0), head.parts[0].units
-        by_row = self._random(self._inputs, 1, seed=1) - 1.5
-        by_unit = (self._random(1, output.shape[1], seed=2) - 1.5) * 8 * size * (1 + output.abs().median())
-        by_output = by_unit if units == self._units or units is None else by_unit[:, list(units)]
-        rows = sampled(len(self._offset(head.axis)), _CHECKED_ROWS)
-        scale = 1.0 if head.scale is None else self._own(head, by_output.new_tensor([head.scale]))
-        expected = self._push(head, by_row)[rows] * by_output * scale
-        before, after = (self._own(head, self._run(v, head.axis)[rows]) for v in (output, output + by_row * by_unit))
-        rounding = before.abs() + self._own(head, self._offset(head.axis)[rows]).abs() * (1 + by_output.abs())
-        return self._agree(after - before, expected, rounding)
-
-    def _route(self, head: Head) -> str:
-        values, offset = self._random(self._inputs, 1, seed=3), self._pushed_offset(head)
-        pushed, gain = self._push(head, values), self.gain(head)
-        if len(pushed) == self._inputs and self._agree(pushed, gain * values, offset):
-            return SAME
-        return SELECTED if self._agree(pushed, gain * values[self._selection(head)], offset) else MIXED
-
-    def _selection(self, head: Head) -> Tensor:
-        """Return the position that each output would read if it read one."""
-        return self._located(head, self._output.new_ones(self._inputs, 1, dtype=self._replay.dtype))[0][:, 0]
-
-    def _located(self, head: Head, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """Return which position of each group an output reads, if it reads just one, and with what weight.
-
-        `groups` is (layer's rows, k) of zeros and ones. Say that an output is 0.25 times position 2051, whose digits
-        are 2 and 3. Pushing ones through the steps gives it 0.25, the weight. Pushing each position's high digit gives
-        0.5 and its low digit 0.75, which are 2 and 3 times the weight. An output that reads several positions of a
-        group gets a meaningless one, so callers check the result.
-        """
-        numbers = torch.arange(self._inputs, device=groups.device)[:, None]
-        columns = torch.cat([groups, groups * (numbers % _BASE), groups * (numbers // _BASE)], dim=1)
-        weights, *weighted_digits = self._push(head, columns).chunk(3, dim=1)
-        low, high = ((digit / weights).nan_to_num_(0, 0, 0).round_().int() for digit in weighted_digits)
-        return low.add_(high, alpha=_BASE).clamp_(0, self._inputs - 1).long(), weights.contiguous()
-
-    def _agree(self, found: Tensor, expected: Tensor, magnitude: Tensor) -> bool:
+    def agree(self, found: Tensor, expected: Tensor, magnitude: Tensor) -> bool:
         """Compare up to the rounding of terms of size `magnitude`. Rows that a NaN input spoilt are left out."""
         if not self._result.sum(dtype=torch.float32).isfinite():
             rows = magnitude.isfinite().all(1)
@@ -272,46 +166,237 @@ class OutputTransform:
         allowed = self._tolerance * expected.abs().amax(0) + 1e3 * torch.finfo(found.dtype).eps * magnitude
         return bool((allowed.isfinite() & ((found - expected).abs() <= allowed)).all())
 
+    @cached_property
+    def _at_zero(self) -> Tensor:
+        """What the steps add. That is mostly nothing, which then takes no memory."""
+        offset = self.replayed(self._values.new_zeros(1, self._values.shape[1]), self._units)
+        return offset if self._traced or offset.count_nonzero() else offset.new_zeros(()).expand_as(offset)
+
+    def _run(self, values: Tensor, axis: int | None) -> Tensor:
+        """Map values in the shape of `_values` to (output's rows, C)."""
+        return as_rows(self.replayed(values, self._units), axis)
+
+    def _response(self, values: Tensor, axis: int | None) -> Tensor:
+        return self._run(values, axis) - self.offset(axis)
+
+    def _class_axes(self) -> list[int | None]:
+        """List where the classes may lie: the layer's own axis first, then others, those of length 1, and none."""
+        last = len(self._shape) - 1
+        preferred = (self._call.axis or -1) % len(self._shape)
+        order = sorted(range(1, last + 1), key=lambda axis: (self._shape[axis] == 1, axis != preferred))
+        return [*(-1 if axis == last else axis for axis in order), None]
+
+    def _match_units(self, unmeasured: Head, axis: int | None) -> Head | None:
+        """Describe the steps as if the classes lay along `axis`, or return None if they cannot.
+
+        All units are sent the same values, and then those times their numbers from 1. If an output answers 0.4 and
+        then 1.2, it reads the third unit. The first answers, compared between outputs, are their factors.
+        """
+        count = self._values.shape[1]
+        base = self.random(self.layer_rows, 1, seed=0)
+        same = self._response(base.repeat(1, count), axis)
+        numbered = self._response(base * torch.arange(1, count + 1, dtype=self.dtype, device=self.device), axis)
+
+        sizes = same.nan_to_num(0, 0, 0).abs()
+        columns = sizes.amax(0).nonzero()[:, 0]
+        moves_all = len(columns) == sizes.shape[1]
+        if not len(columns) or not (moves_all or len(same) <= self.layer_rows):
+            return None
+        row = sizes[:, columns].amin(1).argmax()  # The one whose answers are clearest.
+        units = (numbered[row] / same[row])[columns].round() - 1
+        if not ((units >= 0) & (units < count)).all() or len(units.unique()) < len(units):
+            return None
+        scale = torch.ones_like(same[row])
+        scale[columns] = same[row, columns] / same[row, sizes[row].argmax()]
+
+        chosen = tuple(units.long().tolist())
+        part = unmeasured.parts[0]._replace(
+            units=None if chosen == tuple(range(count)) else chosen,
+            columns=None if moves_all else tuple(columns.tolist()),
+        )
+        factors = None if (scale - 1).abs().max() < self._tolerance / 10 else tuple(scale.tolist())
+        return replace(unmeasured, parts=(part,), axis=axis, outputs=len(scale), scale=factors)
+
+    def _check(self, head: Head) -> None:
+        if not self._is_linear(head, size=1.0) or not self._gives_result(head):
+            raise self._not_linear()
+        if self._at_zero.sum().isinf() and self._values.isfinite().all():
+            raise Unexplained("a mask of infinities is added to its output")
+        if head.plain:
+            raise Unexplained("steps follow it that did not when it was fitted. If the model has changed, fit again")
+
+    def _is_linear(self, head: Head, size: float) -> bool:
+        """Check that a random step away from the layer's real output has the effect that P and the scale predict."""
+        output = self._values.to(self.dtype).nan_to_num(0, 0, 0)
+        by_row = self.random(self.layer_rows, 1, seed=1) - 1.5
+        by_unit = (self.random(1, output.shape[1], seed=2) - 1.5) * 8 * size * (1 + output.abs().median())
+        units = head.parts[0].units
+        by_output = by_unit if units == self._units or units is None else by_unit[:, list(units)]
+        scale = 1.0 if head.scale is None else _own_columns(head, by_output.new_tensor([head.scale]))
+
+        rows = sampled(len(self.offset(head.axis)), _CHECKED_ROWS)
+        expected = PositionMap(self, head)(by_row)[rows] * by_output * scale
+        before = _own_columns(head, self._run(output, head.axis)[rows])
+        after = _own_columns(head, self._run(output + by_row * by_unit, head.axis)[rows])
+        rounding = before.abs() + _own_columns(head, self.offset(head.axis)[rows]).abs() * (1 + by_output.abs())
+        return self.agree(after - before, expected, rounding)
+
     def _gives_result(self, head: Head) -> bool:
         """Check that the replayed steps, followed by the link, give what the model returned."""
-        some = sampled(len(self._offset(head.axis)), _CHECKED_ROWS)
-        logits = self._run(self._values, head.axis)[some]
-        result = as_rows(self._result, head.axis)[some].to(logits.dtype)
-        rows = logits.isfinite().all(1)
-        if not rows.any():
+        rows = sampled(len(self.offset(head.axis)), _CHECKED_ROWS)
+        logits = self._run(self._values, head.axis)[rows]
+        result = as_rows(self._result, head.axis)[rows].to(logits.dtype)
+        finite = logits.isfinite().all(1)
+        if not finite.any():
             return True
-        logits, result = logits[rows], result[rows]
-        coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (self._output, self._result))
-        size = logits.abs().max() + self._offset(head.axis)[some][rows].abs().max()
+        found, result = logits[finite], result[finite]
+        size = found.abs().max() + self.offset(head.axis)[rows][finite].abs().max()
         if head.link is not None:
-            link, logs = _LINKS[head.link]
-            logits, result, size = link(logits), result.exp() if logs else result, 1 + size / 4
-        return bool(((logits - result).abs() <= max(4 * coarsest, 1e-4) * size).all())
+            link, returns_logs = _LINKS[head.link]
+            found = link(found)
+            result = result.exp() if returns_logs else result
+            size = 1 + size / 4  # No link is steeper than 1/4.
+        coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (self._output, self._result))
+        return bool(((found - result).abs() <= max(4 * coarsest, 1e-4) * size).all())
 
-    def _sparse_map(self, head: Head, width: int) -> tuple[Tensor, Tensor] | None:
-        """Recover a P that mixes only nearby positions, as upsampling does, from a few replays.
-
-        Positions are coloured like a tiling, which grows until no output reads two positions of one colour. Along a
-        line coloured 0 1 0 1, linear upsampling reads one 0 and one 1, and `_located` can tell which.
-        """
-        numbers, positions = torch.arange(self._inputs, device=self._output.device), self._positions
-        probe = self._random(self._inputs, 1, seed=4)
-        expected = self._push(head, probe)
-        for period in (2, 4, 8):
-            colours = torch.zeros_like(numbers)
-            for coordinate, size in zip(torch.unravel_index(numbers, positions)[1:], positions[1:], strict=True):
-                colours = colours * min(period, size) + coordinate % period
-            indicators = F.one_hot(colours).to(probe.dtype)
-            if indicators.shape[1] > width:
-                break
-            index, weights = self._located(head, indicators)
-            found = F.embedding_bag(index, probe, per_sample_weights=weights, mode="sum")
-            if self._agree(found, expected, self._pushed_offset(head)):
-                return index, weights
-        return None
+    def _mapped(self, inputs: LayerInput, head: Head, route: str, logits: Tensor) -> LayerInput:
+        """Apply P to the layer's input. Where the result would be large, return the input with a sparse P instead."""
+        position_map, dtype = PositionMap(self, head), inputs.places.dtype
+        is_large = not self._traced and len(logits) * inputs.width > _DENSE_ENTRIES
+        gain = position_map.gain().to(dtype)
+        inputs = inputs._replace(gain=gain if head.has_bias else None, route=route)
+        if route == SAME:
+            index, weights = torch.arange(logits.shape[0], device=logits.device)[:, None], gain
+        elif route == SELECTED:
+            index, weights = position_map.selection()[:, None], gain
+        elif is_large and (sparse := position_map.sparse(most=inputs.width)):
+            index, weights = sparse
+        else:
+            return inputs._replace(places=position_map.of_inputs(inputs), window=None)
+        inputs = inputs._replace(mixing=(index, weights.to(dtype)))
+        return inputs if is_large else inputs._replace(places=inputs.values(ALL, logits), window=None, mixing=None)
 
     def _not_linear(self) -> Unexplained:
         steps = ", ".join(self.names[:8]) + (", ..." if len(self.names) > 8 else "")
         return Unexplained(
             f"the steps after it ({steps}) are not linear, or mix its units, or do not end in one softmax or sigmoid"
         )
+
+
+class PositionMap:
+    """P, of shape (output's rows, layer's rows). It is never formed: a replay multiplies columns by it.
+
+    Its *route* says how many replays φ needs. For a head on the tokens a, b and c:
+
+        steps        P                  route     φ
+        z / 2        diag(1/2)          SAME      each token's input, times its gain: no replay
+        z[:, -1]     [0, 0, 1]          SELECTED  c's input, times the gain: a few replays, to find c
+        z.mean(1)    [1/3, 1/3, 1/3]    MIXED     P x: one replay for every C features
+    """
+
+    def __init__(self, transform: OutputTransform, head: Head) -> None:
+        self._transform = transform
+        self._head = head
+
+    def __call__(self, columns: Tensor) -> Tensor:
+        """Multiply (layer's rows, k) by P. Each replay carries one column through each of the part's outputs."""
+        transform, head, part = self._transform, self._head, self._head.parts[0]
+        count = len(part.columns or range(head.outputs))
+        offset = transform.offset(head.axis)
+        products = []
+        for some in columns.to(transform.dtype).split(count, dim=1):
+            used = list(part.columns[: some.shape[1]]) if part.columns else slice(some.shape[1])
+            values = F.pad(some, (0, count - some.shape[1])) * _BOOST
+            response = as_rows(transform.replayed(values, part.units), head.axis)[:, used] - offset[:, used]
+            response /= _BOOST * response.new_tensor([head.scale])[:, used] if head.scale else _BOOST
+            products.append(response.to(columns.dtype))
+        return torch.cat(products, dim=1)
+
+    def gain(self) -> Tensor:
+        """Return (output's rows, 1): the sum of each row of P."""
+        return self(self._ones())
+
+    def route(self) -> str:
+        """Find the simplest route that gives the right product with a random column."""
+        column = self._transform.random(self._transform.layer_rows, 1, seed=3)
+        product, gain = self(column), self.gain()
+        if len(product) == len(column) and self._agree(product, gain * column):
+            return SAME
+        return SELECTED if self._agree(product, gain * column[self.selection()]) else MIXED
+
+    def selection(self) -> Tensor:
+        """Return (output's rows,): the position that each would read if it read one."""
+        index, _ = self._locate(self._ones())
+        return index[:, 0]
+
+    def of_inputs(self, inputs: LayerInput) -> Tensor:
+        """Return P x, from a few channels at a time. A convolution's x has its patches."""
+        rows = torch.arange(self._transform.layer_rows, device=inputs.places.device)
+        products = []
+        for channels in inputs.places.split(self._head.outputs, dim=1):
+            products.append(self(inputs.window.patches(channels, rows) if inputs.window else channels))
+        return torch.cat(products, dim=1)
+
+    def sparse(self, most: int) -> tuple[Tensor, Tensor] | None:
+        """Return each row's indices and weights, if P mixes at `most` so many nearby positions, as upsampling does.
+
+        Positions are coloured like a tiling, which grows until no output reads two positions of one colour. Along a
+        line coloured 0 1 0 1, linear upsampling reads one 0 and one 1, and `_locate` can tell which.
+        """
+        transform = self._transform
+        numbers = torch.arange(transform.layer_rows, device=transform.device)
+        column = transform.random(transform.layer_rows, 1, seed=4)
+        expected = self(column)
+        for period in (2, 4, 8):
+            colours = _tiling(numbers, transform.positions, period)
+            groups = F.one_hot(colours).to(column.dtype)
+            if groups.shape[1] > most:
+                break
+            index, weights = self._locate(groups)
+            if self._agree(F.embedding_bag(index, column, per_sample_weights=weights, mode="sum"), expected):
+                return index, weights
+        return None
+
+    def _locate(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Return which position of each group an output reads, if it reads just one, and with what weight.
+
+        `groups` is (layer's rows, k) of zeros and ones. If each position held its own number, an output would be its
+        weight times the number that it reads. Rounding would spoil a large number, so its two digits go separately.
+        For an output that is 0.25 times position 2051 = 2 × 1024 + 3:
+
+            each position holds    the output is    divided by the weight
+            1                      0.25             (the weight)
+            its low digit          0.75             3
+            its high digit         0.5              2
+
+        An output that reads several positions of a group gets a meaningless one, so callers check the result.
+        """
+        count = self._transform.layer_rows
+        numbers = torch.arange(count, device=groups.device)[:, None]
+        columns = torch.cat([groups, groups * (numbers % _BASE), groups * (numbers // _BASE)], dim=1)
+        weights, *weighted_digits = self(columns).chunk(3, dim=1)
+        low, high = ((digit / weights).nan_to_num_(0, 0, 0).round_().int() for digit in weighted_digits)
+        index = low.add_(high, alpha=_BASE).clamp_(0, count - 1)
+        return index.long(), weights.contiguous()
+
+    def _ones(self) -> Tensor:
+        return torch.ones(self._transform.layer_rows, 1, dtype=self._transform.dtype, device=self._transform.device)
+
+    def _agree(self, found: Tensor, expected: Tensor) -> bool:
+        """Compare two products with one column, which were rounded along with the first output's offset."""
+        offset = _own_columns(self._head, self._transform.offset(self._head.axis))[:, :1]
+        return self._transform.agree(found, expected, offset.abs() / _BOOST)
+
+
+def _own_columns(head: Head, values: Tensor) -> Tensor:
+    """Keep those columns of (rows, C) that the head's only part gives."""
+    columns = head.parts[0].columns
+    return values if columns is None else values[:, list(columns)]
+
+
+def _tiling(numbers: Tensor, positions: tuple[int, ...], period: int) -> Tensor:
+    """Colour flat positions so that the colours repeat with this `period` along each axis but that of the examples."""
+    colours = torch.zeros_like(numbers)
+    for coordinate, size in zip(torch.unravel_index(numbers, positions)[1:], positions[1:], strict=True):
+        colours = colours * min(period, size) + coordinate % period
+    return colours
