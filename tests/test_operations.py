@@ -64,6 +64,11 @@ def test_sixteen_heads_in_one_module(join, axis):
     assert added_operations([model], member_axis=axis) <= 190
 
 
+def device_of_new_tensor(call):
+    with torch.device("meta"):
+        return call(torch.ones, 1).device.type
+
+
 def compiled(model):
     model.compile()
     return model
@@ -78,6 +83,8 @@ def compiled(model):
         ("named_tensor", lambda f, model: f(model, "0.bias") is model[0].bias),
         ("uncompiled", lambda f, model: f(model) is model and f(compiled(model)) is not model),
         ("inside_compiled", lambda f, model: f(model) is None and f(torch.compile(model)) is model),
+        ("is_plain_sequential", lambda f, model: f(model) and model.register_forward_hook(print) and not f(model)),
+        ("without_innermost_mode", lambda f, _: device_of_new_tensor(f) == "cpu"),
         ("is_vmapped", lambda f, _: not f(torch.ones(2)) and torch.vmap(lambda x: x * f(x))(torch.ones(2)).all()),
         ("base_of", lambda f, model: f(model[0].weight[0]) is f(model[0].weight) is model[0].weight),
         ("operator_name", lambda f, _: (f(torch.ops.quantized.linear), f(abs)) == ("quantized::linear", "")),

@@ -197,3 +197,26 @@ def test_members_that_are_summarised_together_keep_their_own_activations():
         assert len(alone.activations) == 3
         for one, other in zip(found.earlier(slice(None)), alone.earlier(slice(None)), strict=True):
             assert_close(one, other)
+
+
+@pytest.mark.parametrize("where", ["model", "layer", "everywhere", "forward"])
+def test_a_sequential_keeps_the_hooks_that_it_gets_after_the_fit(where):
+    model, x, seen = cnn(), torch.randn(30, 4, 9, 9), []
+    pe = wrap(model, x)
+    expected, watched = pe.predict(x).probs, model[1] if where == "layer" else model
+    if where == "forward":
+        model.forward = lambda x: seen.append(model) or nn.Sequential.forward(model, x)
+        found = pe.predict(x).probs
+    else:
+        everywhere = nn.modules.module.register_module_forward_hook
+        with (everywhere if where == "everywhere" else watched.register_forward_hook)(lambda m, *_: seen.append(m)):
+            found = pe.predict(x).probs
+    assert seen.count(watched) == 1
+    assert_close(found, expected)
+
+
+def test_a_sequential_may_use_its_heads_weight_in_an_earlier_layer():
+    first, head = nn.Linear(4, 4), nn.Linear(4, 4)
+    first.weight = head.weight
+    model, x = nn.Sequential(nn.Tanh(), first, nn.Tanh(), head, nn.LogSoftmax(1)), torch.randn(30, 4)
+    assert_close(wrap(model, x).features(x)[0][:, :4], model[:3](x))

@@ -41,6 +41,25 @@ def inside_compiled(model: nn.Module) -> nn.Module | None:
     return model.get_submodule("_orig_mod") if "_orig_mod" in model._modules else None
 
 
+def is_plain_sequential(module: nn.Module) -> bool:
+    """Tell whether calling it does nothing but call its layers in turn: no hook or other `forward` has a say."""
+    if type(module) is not nn.Sequential or "forward" in vars(module):
+        return False
+    own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    shared = torch.nn.modules.module
+    forward = shared._global_forward_pre_hooks or shared._global_forward_hooks
+    return not (own or forward or shared._global_backward_pre_hooks or shared._global_backward_hooks)
+
+
+def without_innermost_mode(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Make a call that this thread's latest `TorchFunctionMode` does not see. Any others do."""
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return function(argument)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def is_vmapped(tensor: Tensor) -> bool:
     """Tell whether it is one that `torch.vmap` hands to a function, whose values cannot be read."""
     return torch._C._functorch.is_batchedtensor(tensor)

@@ -7,8 +7,9 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..base.internals import is_plain_sequential
 from ..base.memory import CHUNK_ENTRIES
 from ..base.nested import children, plain
 from ..base.rows import Layout, as_rows, sampled
@@ -21,7 +22,7 @@ from .hooks import ATTENTION_MASK, Hooks, Inputs, JointSummaries, Summaries, by_
 from .model import WRAP_REMEDY, Chained, WrappedModel
 from .operations import OWN
 from .outputs import VARIANCE_FORMS, Unexplained, follow, mean_and_noise
-from .recorder import CaughtLayer, Recorder, WatchList
+from .recorder import CaughtLayer, PartlyWatched, Recorder, WatchList
 from .transform import OutputTransform
 
 _PRECISE_ENTRIES = 8 * CHUNK_ENTRIES
@@ -99,6 +100,9 @@ class _ModelExtractor:
             layers = [layer for layer in layers if layer.shape]
             hooks = [hook for hook in hooks if not hook.weight.startswith(OWN)]
         self._watched = WatchList(wrapped.model, layers, hooks)
+        self._partly_watched = None
+        if isinstance(self._module, nn.Sequential) and not heads[0].traced_routes:
+            self._partly_watched = PartlyWatched(self._module, self._watched)
 
     def run(self, call: Call, joint: JointSummaries | None) -> _Pass:
         """Run the model."""
@@ -107,7 +111,8 @@ class _ModelExtractor:
             inputs = self._wrapped.signature.named(fed) if self._reads_inputs else {}
             return Recorder(self._watched, Hooks(self._watched.hooks, self._padding, inputs, joint))
 
-        return _Pass(*self._wrapped.call(call, self.heads[0].input_options, recorder_for, self._module, self._like))
+        module = self._partly_watched if self._partly_watched and is_plain_sequential(self._module) else self._module
+        return _Pass(*self._wrapped.call(call, self.heads[0].input_options, recorder_for, module, self._like))
 
     def run_after(self, backbone: _Pass, joint: JointSummaries | None) -> _Pass:
         """Run the model on its backbone's output."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..base.internals import is_vmapped, named_tensor
+from ..base.internals import is_vmapped, named_tensor, without_innermost_mode
 from ..base.nested import map_leaves, plain, tensors
 from .head import Part
 from .hooks import CHANNEL_AXES, FeatureHook, Hooks
@@ -150,6 +150,30 @@ class Recorder(TorchFunctionMode):
                     layer.output = layer.output.clone()
                     layer.copied = True
         return self.steps.run(function, args, kwargs, target)
+
+
+class PartlyWatched(nn.Module):
+    """Runs an `nn.Sequential` inside a `Recorder`, and hides from that the layers in which it could find nothing.
+
+    Those are torch's own layers before the head that hold no listed weight. On one row, showing a call to a mode takes
+    longer than a ReLU or a pooling does.
+    """
+
+    def __init__(self, model: nn.Sequential, watched: WatchList) -> None:
+        super().__init__()
+        head_weights = {weight for _, _, weight in watched.layers}
+        self._layers: list[tuple[nn.Module, bool]] = []
+        reached_head = watched.has_computed_weights  # Those are known by the count of all calls before them.
+        for layer in model:
+            held = {id(tensor) for tensor in (*layer.parameters(), *layer.buffers())}
+            reached_head |= not held.isdisjoint(head_weights)
+            is_torchs = all(type(module).__module__.startswith("torch.nn.modules.") for module in layer.modules())
+            self._layers.append((layer, is_torchs and not reached_head and held.isdisjoint(watched.hooks)))
+
+    def forward(self, input: Any) -> Any:
+        for layer, is_hidden in self._layers:
+            input = without_innermost_mode(layer, input) if is_hidden else layer(input)
+        return input
 
 
 def _names_of(operand: Tensor) -> tuple[int | tuple[int, ...], ...]:
