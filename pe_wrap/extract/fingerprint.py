@@ -18,6 +18,8 @@ _COPIED = 2**14
 """The most entries of a head that are compared along with the samples. A larger one is compared where it lies."""
 _SAMPLED = 16
 """Entries compared in each tensor outside the head."""
+_HASHED = 2**20
+"""Entries hashed at a time. Each part of a float64 tensor is narrowed by itself, so stored digests depend on it."""
 
 
 def digests(models: Iterable[nn.Module]) -> list[str]:
@@ -43,7 +45,7 @@ def _hash(weights: Iterable[Tensor]) -> str:
     hasher = hashlib.sha256()
     for tensor in weights:
         hasher.update(repr(tuple(tensor.shape)).encode())
-        for part in _dense(tensor).reshape(-1).split(2**20):
+        for part in _dense(tensor).reshape(-1).split(_HASHED):
             values = part.cpu()
             if values.is_floating_point() and values.dtype != torch.float32:
                 narrow = values.float()

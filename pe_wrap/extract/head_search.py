@@ -25,9 +25,18 @@ from .outputs import MAIN_KEYS, Slot, Unexplained, count_members, float_outputs,
 from .recorder import Recorder, WatchList
 from .transform import OutputTransform, PositionMap
 
-_ROWS, _PIXELS, _SIDES = 3, 2**17, {4: 128, 5: 32}
+_ROWS = 3
+_PIXELS = 2**17
+_SIDES = {4: 128, 5: 32}
+"""A batch of images or volumes with more than `_PIXELS` each is cropped to these sides, by its number of axes."""
 _CANDIDATES = 256
 """The most layers that can make up one head, and the most members of one model."""
+_FAILURES = 6
+"""How many layers may fail before the rest are given up."""
+MEMBERS_REMEDY = "If they are members of an ensemble, pass member_axis= with the axis that they lie on"
+
+Run = Callable[[Callable[[Any], Recorder]], tuple[Any, Recorder]]
+"""Runs the model on the search's rows, inside the recorder that its argument makes."""
 
 
 class Found(NamedTuple):
@@ -88,6 +97,8 @@ def _cuts(call: Call) -> Iterator[Call]:
 
 
 class _HeadSearch:
+    """Takes the candidates for each member's head from a graph of one pass, and gives them to a `LinearityCheck`."""
+
     def __init__(self, wrapped: WrappedModel, call: Call, where: str) -> None:
         self.wrapped, self.call, self.label, self.where = wrapped, call, wrapped.label, where
         self.input_options = InputOptions(cast=not _takes_own_types(wrapped, call), clone=True)
@@ -253,13 +264,6 @@ class _HeadSearch:
                 f"{self.label} failed on the first batch, called as {self.call.describe()}: "
                 f"{type(error).__name__}: {brief(error)}\nIf those are not its inputs: {UNPACK_REMEDY}{texts}"
             ) from error
-
-
-_FAILURES = 6
-"""How many layers may fail before the rest are given up."""
-MEMBERS_REMEDY = "If they are members of an ensemble, pass member_axis= with the axis that they lie on"
-
-Run = Callable[[Callable[[Any], Recorder]], tuple[Any, Recorder]]
 
 
 class Several(Unexplained):

@@ -120,7 +120,7 @@ class _ModelFailed(Exception):
     """Its `__cause__` is what the model raised on a few rows."""
 
 
-class _Activation(NamedTuple):
+class _HookedCall(NamedTuple):
     """What a hook saw."""
 
     summary: Tensor
@@ -133,7 +133,7 @@ class _Run(NamedTuple):
 
     fed: Call
     inputs: Inputs
-    activations: dict[FeatureHook, _Activation]
+    activations: dict[FeatureHook, _HookedCall]
     outputs: Tensor
     """(B, *positions, C)."""
     compared: list[Padding]
@@ -317,7 +317,7 @@ class _SearchHooks(Hooks):
 
     def __init__(self, watched: WatchList, padding: Padding | None, inputs: Inputs) -> None:
         super().__init__(watched.hooks, padding, inputs)
-        self.activations: dict[FeatureHook, _Activation] = {}
+        self.activations: dict[FeatureHook, _HookedCall] = {}
 
     def skip(self, weights: Sequence[Tensor]) -> None:
         """Leave the layers with these weights unread."""
@@ -326,7 +326,7 @@ class _SearchHooks(Hooks):
 
     def _summarise(self, hook: FeatureHook, function: Function, values: Tensor) -> None:
         super()._summarise(hook, function, values)
-        self.activations[hook] = _Activation(self.summaries[hook], function, tuple(values.shape[1:-1]))
+        self.activations[hook] = _HookedCall(self.summaries[hook], function, tuple(values.shape[1:-1]))
 
 
 class _SearchRecorder(Recorder):
@@ -386,7 +386,7 @@ def _on_host(leaf: object) -> object:
     return torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu") if leaf.is_floating_point() else leaf.cpu().clone()
 
 
-def _fitted_to(hook: FeatureHook, activation: _Activation, positions: tuple[int, ...]) -> FeatureHook:
+def _fitted_to(hook: FeatureHook, activation: _HookedCall, positions: tuple[int, ...]) -> FeatureHook:
     """Make a hook local if its layer's positions lie under the output's, and no wider than its layer."""
     grid = activation.positions
     is_convolution = CHANNEL_AXES[activation.function] == 1

@@ -128,30 +128,41 @@ def _is_additive(given: Tensor) -> bool:
 
 
 def candidates(model: nn.Module, inputs: Inputs, compared: Iterable[Padding] = ()) -> Iterator[tuple[Padding, bool]]:
-    """Yield what might mark padding, the likeliest first, and whether a name or the model declares it.
+    """Yield what might mark padding, the likeliest first, and whether it is declared, by the model or by a name.
 
-    `compared` has the numbers that the model was seen to compare its inputs with.
+    `compared` has the numbers that the model was seen to compare its inputs with. The manual lists the names.
     """
-    sequences = {name: given for name, given in inputs.items() if given.ndim in (2, 3)}
+    first, masks = next(iter(inputs)), set()
     for name in sorted(inputs, key=lambda name: (name != ATTENTION_MASK, "mask" not in name)):
-        given, named = inputs[name], "mask" in name or "pad" in name
-        if (given.ndim == 2 or (given.ndim in (3, 4) and name != next(iter(inputs))) or named) and holds_a_mask(given):
-            sequences = {key: other for key, other in sequences.items() if key != name}
-            values = (0,) if name == ATTENTION_MASK else (1, 0) if "pad" in name else (0, 1)
-            for padding in (Padding(name, value) for value in ((1,) if _is_additive(given) else values)):
-                real = padding.real(inputs, *padding.lengths(inputs)) if given.ndim > 1 else None
-                if real is not None and real.any(1).all():
-                    yield padding, named
+        given, declared = inputs[name], "mask" in name or "pad" in name
+        has_mask_shape = given.ndim == 2 or (given.ndim in (3, 4) and name != first)
+        if (has_mask_shape or declared) and holds_a_mask(given):
+            masks.add(name)
+            yield from ((padding, declared) for padding in _readings_of_mask(name, inputs))
         elif given.ndim == 1 and not given.is_floating_point() and (given > 0).all():
             yield Padding(name, None), "len" in name
-    embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
-    declared = next((module.padding_idx for module in embeddings), None)
+    sequences = [name for name, given in inputs.items() if given.ndim in (2, 3) and name not in masks]
     yield from ((padding, True) for padding in compared if padding.input in sequences)
+    token = next((module.padding_idx for module in model.modules() if isinstance(module, nn.Embedding)), None)
     for name, given in inputs.items():
         if given.ndim == 2 and not given.is_floating_point() and name in sequences:
-            yield Padding(name, declared or 0), declared is not None
-        elif given.ndim == 3 and name == next(iter(inputs)):
+            yield Padding(name, token or 0), token is not None
+        elif given.ndim == 3 and name == first:
             yield Padding(name, 0), False
+
+
+def _readings_of_mask(name: str, inputs: Inputs) -> Iterator[Padding]:
+    """Yield the values that may stand for padding in a mask: those that leave every row a real position."""
+    if _is_additive(inputs[name]):
+        values = [1]
+    elif name == ATTENTION_MASK:
+        values = [0]
+    else:
+        values = [1, 0] if "pad" in name else [0, 1]
+    for padding in (Padding(name, value) for value in values if inputs[name].ndim > 1):
+        real = padding.real(inputs, *padding.lengths(inputs))
+        if real is not None and real.any(1).all():
+            yield padding
 
 
 class JointSummaries:
