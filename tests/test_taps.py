@@ -191,9 +191,9 @@ def test_members_that_are_summarised_together_keep_their_own_activations():
         return Net(run, **convolutions, wide=nn.Linear(25 * width, 8), head=nn.Linear(8, 3))
 
     models, x = [make(8), make(8), make(6), make(8)], torch.randn(30, 4, 5, 5)
-    together = wrap(models, x).features(x[:2])._batches[0]
+    together = wrap(models, x).features(x[:2])._tables[0].members
     for model, found in zip(models, together):
-        alone = wrap(model, x).features(x[:2])._batches[0][0]
+        alone = wrap(model, x).features(x[:2])._tables[0].members[0]
         assert len(alone.activations) == 3
         for one, other in zip(found.earlier(slice(None)), alone.earlier(slice(None)), strict=True):
             assert_close(one, other)

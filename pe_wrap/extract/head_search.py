@@ -66,19 +66,19 @@ def find_heads(
     return found
 
 
-def _takes_own_types(source: WrappedModel, call: Call) -> bool:
-    """Tell whether the model runs on floats of another type than its weights, as one that normalises them may."""
-    ways = source.signature.arrangements(call).values() if needs_cast(call, source.first_weight) else ()
-    return any(_runs_on(source, way, cast=False) for way in ways)
+def _takes_own_types(wrapped: WrappedModel, call: Call) -> bool:
+    """Tell whether the model runs on floats of another type than its weights, as one that normalises them may.
 
-
-def _runs_on(source: WrappedModel, call: Call, cast: bool) -> bool:
-    """An error is the answer here. If it has another cause, the pass on the user's own batch reports it."""
-    how = Conversion(cast, clone=True, tables_to_floats=not source.wants_indices)
-    with suppress(Exception):
-        args, kwargs = convert(call, source.first_weight, how)
-        source.model(*args, **kwargs)
-        return True
+    An error is the answer here. If it has another cause than the type, the pass on cast inputs reports it.
+    """
+    if not needs_cast(call, wrapped.first_weight):
+        return False
+    how = Conversion(cast=False, clone=True, tables_to_floats=not wrapped.wants_indices)
+    for arranged in wrapped.signature.arrangements(call).values():
+        with suppress(Exception):
+            args, kwargs = convert(arranged, wrapped.first_weight, how)
+            wrapped.model(*args, **kwargs)
+            return True
     return False
 
 
