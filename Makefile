@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs notebooks floors compare benchmarks
+.PHONY: demo test lint docs notebooks floors compare benchmarks tiny-benchmark
 
 demo: $(VENV)/.plot
 	$(BIN)/python examples/quickstart.py
@@ -36,6 +36,12 @@ compare: $(VENV)/.dev
 
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Imports every benchmark, and runs the suite's smallest case, which needs no download.
+tiny-benchmark: $(VENV)/.benchmarks
+	$(BIN)/python -c "import importlib, pkgutil; [importlib.import_module(m.name) for m in pkgutil.walk_packages(['benchmarks'], 'benchmarks.')]"
+	rm -rf build/tiny-benchmark
+	$(BIN)/python -m benchmarks suite --cases digits --seeds 0 --cache build/tiny-benchmark
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -21,6 +21,7 @@ from pe_wrap import ProbabilisticEnsemble
 from .datasets import Store
 from .reporting import table
 
+_OUTCOMES = ("right", "head alone", "warned", "refused", "wrong", "crashed")
 _MOST_PARAMETERS = 100e6
 _TEXT = (
     *("albert", "bart", "bert", "bloom", "convbert", "deberta", "deberta-v2", "distilbert", "electra", "ernie"),
@@ -49,13 +50,19 @@ def run(store: Store) -> None:
         counts = Counter[str]()
         for name, build in builders:
             torch.manual_seed(0)
-            with warnings.catch_warnings(action="ignore"), torch.no_grad():
-                outcome, cause = _outcome(*build())
+            with warnings.catch_warnings(action="ignore"):
+                built = build()
+            with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+                warnings.simplefilter("always")
+                outcome, cause = _outcome(*built)
+            # pe_wrap's warnings name their caller, which is this file.
+            if outcome == "right" and (ours := [str(own.message) for own in caught if own.filename == __file__]):
+                outcome, cause = "warned", ours[0]
             counts[outcome] += 1
             print(name, outcome, file=sys.stderr, flush=True)
             others += [[name, outcome, " ".join(cause.split())[:200]]] * (outcome != "right")
-        rows.append([group, counts.total(), *(counts[kind] for kind in ("right", "refused", "wrong", "crashed"))])
-    table("Models that are wrapped without an adapter", ["", "models", "right", "refused", "wrong", "crashed"], rows)
+        rows.append([group, counts.total(), *(counts[kind] for kind in _OUTCOMES)])
+    table("Models that are wrapped without an adapter", ["", "models", *_OUTCOMES], rows)
     table("The exceptions", ["", "", ""], others)
 
 
@@ -84,6 +91,8 @@ def _outcome(model: nn.Module, inputs: dict[str, Any], options: dict[str, Any]) 
         return "wrong", "other probabilities than the model's"
     if not all(map(_is_gradient, features[0][rows], gradients)):
         return "wrong", "other features than the gradient of a logit in the head"
+    if "novelty_layers=[]" in repr(pe.members[0]):
+        return "head alone", "novelty reads no earlier layer"
     return "right", ""
 
 

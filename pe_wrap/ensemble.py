@@ -54,7 +54,9 @@ def with_sections(held_out: HeldOut, early_exit: bool) -> State:
 
 
 def calibrated_like(earlier: State, models: Models, state: State, val_data: Any, labelled: bool | None) -> State:
-    """Calibrate a state as an `earlier` one was, which may have had fewer members."""
+    """Calibrate a state as an `earlier` one was, which may have had fewer members. Without `val_data` it stays."""
+    if val_data is None:
+        return state
     early_exit = _exits_early(earlier)
     reading = read_held_out(models, state, val_data, "val_data", labelled=labelled, whole=early_exit)
     if earlier.fit and len(reading.state.members) > len(earlier.members):  # This pass may be the first to count them.
@@ -190,8 +192,7 @@ class ProbabilisticEnsemble(nn.Module):
         def step(models: Models, state: State) -> State:
             check, only_held_out = ConfidenceCheck(), train_data is None and val_data is not None
             state = state.unfitted() if only_held_out else fit.fit(models, state, train_data, check.add)
-            if val_data is not None:
-                state = calibrated_like(state, models, state, val_data, labelled=None)
+            state = calibrated_like(state, models, state, val_data, labelled=None)
             check.warn(state, models.device)
             return state
 
@@ -409,7 +410,7 @@ class ProbabilisticEnsemble(nn.Module):
             models.sources = (*models.sources, WrappedModel(model, index, state.options.variance, models.backbone))
             grown = fit.add(models, state, MemberState(index, 1.0, own), train_data)
             labelled = (state.calibration and state.calibration.labelled) or None
-            return grown if val_data is None else calibrated_like(state, models, grown, val_data, labelled)
+            return calibrated_like(state, models, grown, val_data, labelled)
 
         return self._change(grow)
 

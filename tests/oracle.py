@@ -147,3 +147,9 @@ def assert_matches(
         assert_close(rows(out.probs)[shown], expected["probs"][shown], max(tolerance, 1e-2))
         epistemic = rows(out.epistemic) if task == "multilabel" else out.epistemic.flatten()
         assert_rows_close(epistemic[shown], expected["epistemic"][shown], max(tolerance, 3e-2))
+
+
+def assert_same(found, expected, x, tolerance=1e-5):
+    """Two ensembles predict alike."""
+    found, expected = found.predict(x).to_dict(), expected.predict(x).to_dict()
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)

@@ -141,3 +141,12 @@ def sentences(count, pad=-100, length=24, words=150):
 
 def flagged(ranks):
     return float((ranks > 0.95).float().mean())
+
+
+def bert(kind=None, **changes):
+    """Return a tiny BERT with three labels, whose weights are large enough for its outputs to vary."""
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    settings = {"vocab_size": 12, "num_labels": 3, "initializer_range": 0.5} | sizes | changes
+    return (kind or transformers.BertForSequenceClassification)(transformers.BertConfig(**settings))

@@ -19,7 +19,7 @@ from pe_wrap.laplace import kron
 from pe_wrap.sklearn import EnsembleClassifier, EnsembleRegressor
 
 from . import oracle
-from .oracle import assert_close
+from .oracle import assert_close, assert_same
 from .problems import OUTPUTS, STRUCTURES, TASKS, Net, Tagger, Tailed, flagged, loss, mlp, rows, sentences
 from .test_formats import FORMATS, recorded, unpickled
 
@@ -96,11 +96,6 @@ def heads(pe):
         warnings.filterwarnings("ignore", ".*shifts or rescales")
         laplaces = [member.to_laplace() for member in pe.members]
     return [laplace.mean.view(laplace.n_outputs, -1) for laplace in laplaces]
-
-
-def assert_same(found, expected, x, tolerance=1e-5):
-    found, expected = found.predict(x).to_dict(), expected.predict(x).to_dict()
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def assert_serves_new_rows(pe, task):

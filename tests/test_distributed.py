@@ -23,7 +23,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(3)]
 
 
-def assert_same(found, expected, tolerance=1e-6):
+def assert_same_summary(found, expected, tolerance=1e-6):
     for name, value in expected.items():
         assert_close(found[name], value, tolerance)
 
@@ -34,8 +34,8 @@ def test_every_rank_ends_with_the_single_process_result(ranks, task, structure):
     pe = case.wrap(calibrated=True, structure=structure)
     calibrated, refined = summary(pe, case), summary(pe.refine_weights(case.val), case)
     for results in ranks:
-        assert_same(results[task], calibrated)
-        assert_same(results[f"{task}, refined"], refined, 1e-4)  # EM stops short of the exact optimum.
+        assert_same_summary(results[task], calibrated)
+        assert_same_summary(results[f"{task}, refined"], refined, 1e-4)  # EM stops short of the exact optimum.
 
 
 def test_every_rank_adapts_as_a_single_process_does(ranks):
@@ -43,9 +43,9 @@ def test_every_rank_adapts_as_a_single_process_does(ranks):
     pe = case.wrap(calibrated=True)
     shares, adapted = copy.copy(pe).adapt_shares(case.test[0][:200]), pe.adapt(new_rows(case))
     for results in ranks:
-        assert_same(results["shares"], summary(shares, case))
-        assert_same(results["adapted"], summary(adapted, case), 1e-2)
-        assert_same(results["adapted"], ranks[0]["adapted"], 0)
+        assert_same_summary(results["shares"], summary(shares, case))
+        assert_same_summary(results["adapted"], summary(adapted, case), 1e-2)
+        assert_same_summary(results["adapted"], ranks[0]["adapted"], 0)
         assert "15 labelled rows" in results["few rows"]
 
 
@@ -54,7 +54,7 @@ def test_every_rank_exits_early_as_a_single_process_does(ranks):
     pe = case.wrap().calibrate(case.val, early_exit=True)
     assert "early exit after" in repr(pe)
     for results in ranks:
-        assert_same(results["early exit"], summary(pe, case))
+        assert_same_summary(results["early exit"], summary(pe, case))
 
 
 @pytest.mark.parametrize("call", ["fit", "calibrate", "refine_weights", "adapt", "adapt_shares"])
@@ -74,17 +74,17 @@ def test_failures_change_nothing_and_no_group_means_no_collective(ranks):
     case = problem(double=True)
     expected = summary(case.wrap(calibrated=True), case)
     for found in (ranks[0]["alone"], *(results["after failures"] for results in ranks)):
-        assert_same(found, expected)
+        assert_same_summary(found, expected)
 
 
 def test_ranks_agree_on_a_capped_sample(ranks):
-    assert_same(ranks[1]["capped"], ranks[0]["capped"])
-    assert_same(ranks[2]["capped"], ranks[0]["capped"])
+    assert_same_summary(ranks[1]["capped"], ranks[0]["capped"])
+    assert_same_summary(ranks[2]["capped"], ranks[0]["capped"])
     assert not torch.equal(ranks[0]["capped"]["novelty"], ranks[0]["after failures"]["novelty"])
 
 
 def test_ranks_agree_without_training_rows(ranks):
     case = problem(double=True)
-    assert_same(ranks[1]["no training rows"], ranks[0]["no training rows"])
+    assert_same_summary(ranks[1]["no training rows"], ranks[0]["no training rows"])
     alone = summary(ProbabilisticEnsemble.from_models(case.models, val_data=case.val), case)
     assert (ranks[0]["no training rows"]["novelty"] - alone["novelty"]).abs().mean() < 0.05

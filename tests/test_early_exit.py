@@ -57,7 +57,7 @@ def counting(models):
         hook.remove()
 
 
-def assert_same(out, expected):
+def assert_same_fields(out, expected):
     assert out._fields.present().keys() == expected._fields.present().keys()
     for name, value in expected._fields.present().items():
         torch.testing.assert_close(getattr(out._fields, name), value, atol=2e-3, rtol=1e-3, equal_nan=True, msg=name)
@@ -90,6 +90,10 @@ def test_it_saves_the_passes_that_it_promises_and_keeps_the_nll_and_the_flag_rat
     each = found.val[1][0].numel()
     assert -pe.predict(found.val[0]).log_prob(found.val[1]).mean() / each == pytest.approx(nll, rel=1e-4)
     assert nll <= best + 0.01 * (1 if task == "regression" else best)
+    # On rows that did not choose the rule, the cost may pass that only by chance.
+    ours, mixtures = (-own.predict(x).log_prob(found.test[1]) / each for own in (pe, whole))
+    excess = ours - mixtures
+    assert excess.mean() <= 0.01 * (1 if task == "regression" else mixtures.mean()) + 2 * excess.std() / len(x) ** 0.5
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -97,8 +101,8 @@ def test_every_call_gives_a_row_the_same_answer(task):
     found, _, pe = wrapped(task)
     x = torch.cat([found.test[0][:40], torch.full((1, 4), torch.nan), torch.full((1, 4), 30.0)])
     out = pe.predict(x)
-    assert_same(pe.predict(pe.features(x)), out)
-    assert_same(pe.predict(iter(x.split(1))), out)
+    assert_same_fields(pe.predict(pe.features(x)), out)
+    assert_same_fields(pe.predict(iter(x.split(1))), out)
     assert out.novelty[-2].isnan()
     assert out.novelty[-1] == 1
     assert len(pe.predict(x[:0])) == 0
@@ -115,7 +119,7 @@ def test_a_row_that_stops_has_the_first_members_own_mean_and_interval():
     out, mixture = pe.predict(x), whole.predict(x)
     on = sent_on(out, mixture)
     torch.testing.assert_close(out.mean[~on], found.models[rule_of(pe)[0]](x[~on]))
-    tails = out._tails
+    tails = out._df
     reach = stats.t.ppf(0.9, tails) * (1 - 2 / tails) ** 0.5 if tails else stats.norm.ppf(0.9)
     torch.testing.assert_close(out.interval(0.8)[1][~on], (out.mean + reach * out.std)[~on])
     torch.testing.assert_close(out.interval(0.8)[1][on], mixture.interval(0.8)[1][on])
@@ -150,7 +154,7 @@ def test_files_state_dicts_and_pickles_keep_the_rule(task, tmp_path):
     whole.load_state_dict(pe.state_dict())
     for twin in (ProbabilisticEnsemble.load(tmp_path / "pe", found.models), whole, pickle.loads(pickle.dumps(pe))):
         assert repr(twin) == repr(pe)
-        assert_same(twin.predict(found.test[0]), pe.predict(found.test[0]))
+        assert_same_fields(twin.predict(found.test[0]), pe.predict(found.test[0]))
 
 
 def test_an_exported_graph_follows_the_rule(tmp_path):
@@ -196,7 +200,7 @@ def test_new_class_shares_move_both_answers():
 def test_a_plain_calibration_or_a_fit_drops_the_rule():
     found, whole, pe = wrapped()
     x = found.test[0]
-    assert_same(copy.copy(pe).calibrate(found.val).predict(x), whole.predict(x))
+    assert_same_fields(copy.copy(pe).calibrate(found.val).predict(x), whole.predict(x))
     assert rule_of(copy.copy(pe).fit(found.train, found.val)) is None
     with pytest.raises(ValueError, match="has no targets"):
         pe.calibrate(found.val[0], early_exit=True)
@@ -213,7 +217,7 @@ def test_the_cheaper_of_equal_members_runs_first_and_one_without_weight_never():
     options = {"mixture_weights": [0, 1, 1], "novelty_layers": [None, None, ()]}
     pe = ProbabilisticEnsemble.from_models(models, found.train, **options).calibrate(found.val, early_exit=True)
     assert rule_of(pe)[0] == 2
-    assert_same(pe.predict(found.test[0]), pe.predict(pe.features(found.test[0])))
+    assert_same_fields(pe.predict(found.test[0]), pe.predict(pe.features(found.test[0])))
 
 
 def test_it_stays_off_where_it_saves_little():
@@ -247,7 +251,7 @@ def test_a_sentence_goes_on_or_stops_as_a_whole_however_it_is_padded():
     with counting(models) as sizes:
         out = pe.predict(test)
     assert 0 < min(sizes)[0] == sent_on(out, whole.predict(test)).sum() < 300
-    assert_same(pe.predict(pe.features(test)), out)
+    assert_same_fields(pe.predict(pe.features(test)), out)
     shorter = pe.predict({name: value[:50, :20] for name, value in test.items()})
     torch.testing.assert_close(shorter.probs, out.probs[:50, :20], equal_nan=True)
     held_out = pe.predict(val)
@@ -271,7 +275,7 @@ def test_so_does_an_image(tail):
     with counting(models) as sizes:
         out = pe.predict(x[100:])
     assert 0 < min(sizes)[0] < 50
-    assert_same(pe.predict(pe.features(x[100:])), out)
+    assert_same_fields(pe.predict(pe.features(x[100:])), out)
     torch.testing.assert_close(sum(out.interval()) / 2, out.mean, atol=0.005, rtol=0)
 
 

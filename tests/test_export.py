@@ -22,7 +22,7 @@ from pe_wrap.export import graph as export
 from pe_wrap.export import sizes
 
 from .oracle import assert_close
-from .problems import STRUCTURES, TASKS, Net, Tailed, mlp, problem, rows
+from .problems import STRUCTURES, TASKS, Net, Tailed, bert, mlp, problem, rows
 from .processes import exit_codes
 
 wrap = ProbabilisticEnsemble.from_models
@@ -60,17 +60,6 @@ def text(model, per_token=False):
         return [tokens(count, 6) | {"labels": torch.randint(3, (count, 6) if per_token else (count,))}]
 
     return wrap(model, labelled(60), labelled(40)), labelled(3)[0], [tokens(1, 4), tokens(5, 11)]
-
-
-def bert(kind):
-    sizes = {
-        "vocab_size": 12,
-        "hidden_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "intermediate_size": 8,
-    }
-    return kind(transformers.BertConfig(**sizes, num_labels=3, initializer_range=0.5))
 
 
 def with_steps():

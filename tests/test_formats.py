@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pe_wrap import Monitor, ProbabilisticEnsemble
+from pe_wrap import Monitor, ProbabilisticEnsemble, abstention, evaluate
 from pe_wrap.sklearn import EnsembleClassifier
 
 from .oracle import assert_close
@@ -202,9 +202,12 @@ def test_a_new_pickle_names_only_public_classes_and_holds_no_hashes_of_rows():
             tensors.extend([value] if torch.is_tensor(value) else [])
 
     pe, x, file = case.wrap(calibrated=True), case.test[0][:3], io.BytesIO()
-    Collecting(file).dump([EnsembleClassifier(pe), pe.members[0], pe.features(x), pe.predict(x).probs])
-    classifier, _, features, probs = Watching(io.BytesIO(file.getvalue())).load()
-    assert torch.equal(classifier.ensemble.predict(features).probs, probs)
+    Collecting(file).dump([EnsembleClassifier(pe), pe.members[0], pe.features(x)])
+    classifier, _, features = Watching(io.BytesIO(file.getvalue())).load()
+    monitor, rule = Monitor(pe), abstention(pe, case.test, max_error=0.3)
+    results = [pe.predict(x), rule, monitor, monitor.update(x), evaluate(pe, case.test)]
+    out, *_ = Watching(io.BytesIO(pickle.dumps(results))).load()
+    assert torch.equal(classifier.ensemble.predict(features).probs, out.probs)
     assert {module for module, _ in named if module.startswith("pe_wrap")} == {"pe_wrap", "pe_wrap.sklearn"}
     assert not any(tensor.dtype == torch.long for tensor in tensors)
 

@@ -66,7 +66,7 @@ def test_a_tiny_epistemic_term_survives_float32(margin):
     weights = torch.tensor([0.2, 0.3, 0.5], dtype=torch.float64)
     found = SOFTMAX.summarise(Draws(mean, offsets), weights).epistemic
     logits = mean.double()[..., None] + offsets.double()
-    expected = oracle.from_draws("classification", logits.mT, weights).epistemic
+    expected = oracle.from_draws("classification", logits.mT, weights)["epistemic"]
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-11)
 
 

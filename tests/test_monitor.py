@@ -67,6 +67,17 @@ def test_long_ordinary_streams_raise_no_alarm_however_the_held_out_rows_fell():
     assert not any(monitor.update(out).alarm or monitor.update_labels(out, y).alarm for monitor, out in outs)
 
 
+def test_false_alarms_are_no_commoner_than_was_asked():
+    """At a level this high, a bound that is ten times too loose would raise the alarm in most streams."""
+    model, draw = exact_model()
+    pe, alarms = wrap(model, draw(2000)), 0
+    for _ in range(30):
+        monitor, (x, y) = Monitor(pe.calibrate(draw(100), class_bias=False), false_alarm=0.2), draw(1500)
+        monitor.update(out := pe.predict(x))
+        alarms += monitor.update_labels(out, y).alarm
+    assert alarms <= 0.2 * 30
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("width", [4, 10])
 def test_ties_constant_columns_and_rare_codes_raise_no_alarm_without_training_rows(width):

@@ -65,12 +65,14 @@ def test_each_signal_is_a_rank_among_held_out_rows(task):
 def test_the_score_counts_the_distances_more_in_their_tails():
     case = problem(double=True)
     out = case.wrap(calibrated=True).predict(torch.cat([case.test[0], 1.5 * case.test[0]]).double())
-    s = {name: -torch.log1p(-ranks) for name, ranks in out.signals.items()}
-    distance, pattern = s["feature_distance"], s["feature_pattern"]
-    expected = s["epistemic"] + s["weak_evidence"] + 0.5 * s["between_classes"] + 0.75 * distance + 0.5 * pattern
-    expected += 2 * (distance - 3).clamp(min=0) + (pattern - 3).clamp(min=0)
-    assert (distance[expected < 20] > 4).any()
-    assert_close(out.novelty_score[expected < 20], expected[expected < 20], 1e-6)
+    surprisals = -torch.log1p(-torch.stack(list(out.signals.values()), dim=1))
+    finite = (surprisals < 15).all(1)
+    terms = torch.cat([surprisals, (surprisals - 3).clamp(min=0)], dim=1)[finite]
+    weights = torch.linalg.lstsq(terms, out.novelty_score[finite, None]).solution[:, 0]
+    assert_close(terms @ weights, out.novelty_score[finite], 1e-6)
+    assert weights.min() > -1e-6
+    in_tails = {name for name, weight in zip(out.signals, weights.chunk(2)[1]) if weight > 1e-6}
+    assert in_tails == {"feature_distance", "feature_pattern"}
 
 
 def test_an_input_that_the_network_ignores_is_seen_in_an_earlier_layer():

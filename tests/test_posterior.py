@@ -192,7 +192,7 @@ def test_batching_and_order_do_not_change_the_fit(structure):
 @pytest.mark.parametrize("task", ["classification", "multilabel"])
 @pytest.mark.parametrize("many_weights", [0, 2**16])
 def test_the_prior_maximises_the_evidence_from_autodiff(structure, task, many_weights, monkeypatch):
-    monkeypatch.setattr(curvature, "_MANY_WEIGHTS", many_weights)
+    monkeypatch.setattr("pe_wrap.laplace.curvature._MANY_WEIGHTS", many_weights)
     case = problem(task, double=True)
     model, x = case.models[0], case.train[0].double()
     curvature = oracle.curvature(task, *oracle.jacobian(model, "2", lambda m: m(x)), structure)
@@ -220,13 +220,11 @@ def test_the_prior_for_equal_eigenvalues_solves_a_quadratic(value, loss):
 
 
 @pytest.mark.parametrize("structure", STRUCTURES)
-def test_it_is_laplace_torchs_evidence_that_chooses_the_prior(structure, monkeypatch):
-    case = problem()
-    before = case.wrap(structure=structure).members[0]
-    base = sys.modules["laplace"].ParametricLaplace
-    evidence = base.log_marginal_likelihood
-    monkeypatch.setattr(base, "log_marginal_likelihood", lambda self, delta: evidence(self, delta) - delta)
-    assert case.wrap(structure=structure).members[0].prior_precision < 0.999 * before.prior_precision
+def test_the_prior_maximises_laplace_torchs_evidence(structure):
+    member = problem().wrap(structure=structure).members[0]
+    evidence = member.to_laplace().log_marginal_likelihood
+    priors = member.prior_precision * torch.tensor([0.99, 1, 1.01], dtype=torch.float64)
+    assert torch.stack([evidence(prior) for prior in priors]).argmax() == 1
 
 
 def test_a_fit_leaves_no_thread_and_no_start_method_behind():

@@ -147,11 +147,13 @@ def test_a_member_restored_or_rearranged_is_not_changed():
 def test_data_is_read_once_and_each_model_runs_once_a_batch():
     case, seen = problem(), []
     for index, model in enumerate(case.models):
-        model[0].register_forward_hook(lambda _, args, out, index=index: seen.append((index, len(out))))
+        model.register_forward_pre_hook(lambda _, args, index=index: seen.append((index, len(args[0]))))
     x, y = case.train
     pe = ProbabilisticEnsemble.from_models(case.models, zip(x.split(40), y.split(40)), iter([case.val]))
-    probe = [call for call in seen if call[1] == 3]
-    assert seen[len(probe) :] == [(i, 40) for i in range(3)] * 3 + [(i, 1000) for i in range(3)]
+    probes, passes = seen[:-12], seen[-12:]
+    assert passes == [(i, 40) for i in range(3)] * 3 + [(i, 1000) for i in range(3)]
+    assert {size for _, size in probes} == {3}
+    assert len(probes) <= 5 * len(case.models)
     for use in (pe.predict, pe, lambda x: pe.sample(x, 5000)):
         seen.clear()
         use(x)
@@ -207,14 +209,18 @@ def test_a_failed_call_changes_nothing(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_files_are_plain_and_hold_no_training_rows(tmp_path):
+def test_files_are_plain_and_hold_no_cell_of_a_training_row(tmp_path):
     case, sizes = problem(), []
     for count in (100, 3000):
-        path = tmp_path / f"{count}.safetensors"
-        ProbabilisticEnsemble.from_models(case.models, rows("classification", count, 0)).save(path)
-        with safe_open(path, "np") as file:
-            assert json.loads(file.metadata()["pe_wrap"])["format_version"] == 4
-            sizes.append({name: file.get_tensor(name).shape for name in file.keys()})  # noqa: SIM118
+        path, (x, y) = tmp_path / f"{count}.safetensors", rows("classification", count, 7)
+        ProbabilisticEnsemble.from_models(case.models, (x, y), case.val).save(path)
+        with safe_open(path, "pt") as file:
+            description = file.metadata()["pe_wrap"]
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        assert json.loads(description)["format_version"] == 5
+        assert not torch.isin(x.double(), torch.cat([tensor.flatten() for tensor in tensors.values()])).any()
+        assert not any(repr(cell) in description for cell in x[:100].flatten().tolist())
+        sizes.append({name: tensor.shape for name, tensor in tensors.items() if name.startswith("members")})
     assert sizes[0] == sizes[1]
 
 

@@ -11,7 +11,7 @@ from pe_wrap import ProbabilisticEnsemble
 
 from . import oracle
 from .oracle import assert_close, assert_matches, assert_rows_close
-from .problems import exact, mlp, rows
+from .problems import bert, exact, mlp, rows
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -35,10 +35,6 @@ def warmed(model):
     with torch.no_grad():
         model.train()(torch.randn(16, 3, 32, 32))
     return model
-
-
-def bert(kind=transformers.BertForSequenceClassification):
-    return kind(transformers.BertConfig(**BERT, num_labels=3, initializer_range=0.5))
 
 
 @pytest.mark.parametrize(

@@ -10,18 +10,11 @@ from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble, refine_members
 
-from .oracle import assert_close
+from .oracle import assert_close, assert_same
 from .problems import OUTPUTS, TASKS, Net, mlp, problem, rows
 
 wrap = ProbabilisticEnsemble.from_models
 X, Y = rows("classification", 60, 0)
-
-
-def assert_same(found, expected, x):
-    found, expected = found.predict(x).to_dict(), expected.predict(x).to_dict()
-    assert found.keys() == expected.keys()
-    for name, value in expected.items():
-        assert_close(found[name], value, 2e-3)
 
 
 def data(task):
@@ -37,7 +30,7 @@ def test_heads_on_a_backbone(task, tmp_path):
     pe.save(tmp_path / "file")
     loaded = ProbabilisticEnsemble.load(tmp_path / "file", heads, backbone=backbone)
     for twin in (pe, loaded, copy.deepcopy(pe), pickle.loads(pickle.dumps(pe))):
-        assert_same(twin, separate, X)
+        assert_same(twin, separate, X, tolerance=2e-3)
     assert (pe.members[1].model, pe.members[1].head_name) == (heads[1], "1.2")
     backbone.register_forward_hook(lambda *_: calls.append(1))
     pe.calibrate(data(task)[1]).predict(X)
@@ -90,7 +83,7 @@ def test_members_inside_one_module(task, name, tmp_path):
     pe.save(tmp_path / "file")
     for twin in (pe, ProbabilisticEnsemble.load(tmp_path / "file", model), copy.copy(pe).fit(*data(task))):
         calls.clear()
-        assert_same(twin, wrap(case.models, *data(task), **options), X)
+        assert_same(twin, wrap(case.models, *data(task), **options), X, tolerance=2e-3)
         assert len(calls) == 1
 
 
@@ -108,7 +101,9 @@ def test_a_batched_weight(name):
     layers = [nn.Linear(4, 3) for _ in range(3)]
     w, b = (nn.Parameter(torch.stack([getattr(m, n).t() for m in layers]).detach()) for n in ("weight", "bias"))
     model = Net(BATCHED[name], w=w, b=b)
-    assert_same(wrap(model, *data("classification"), member_axis=1), wrap(layers, *data("classification")), X)
+    assert_same(
+        wrap(model, *data("classification"), member_axis=1), wrap(layers, *data("classification")), X, tolerance=2e-3
+    )
     with pytest.raises(ValueError, match="member_axis="):
         wrap(model, (X, Y))
 
@@ -177,7 +172,12 @@ def test_a_quantised_head_and_offloaded_weights_are_refused():
 def test_a_head_cannot_change_what_the_next_one_reads_inside_a_record():
     backbone = Net(lambda s, x: SimpleNamespace(h=s.layer(x)), layer=nn.Linear(4, 5))
     heads = [Net(run, layer=nn.Linear(5, 3)) for run in (lambda s, o: s.layer(o.h.relu_()), lambda s, o: s.layer(o.h))]
-    assert_same(wrap(heads, (X, Y), backbone=backbone), wrap([nn.Sequential(backbone, h) for h in heads], (X, Y)), X)
+    assert_same(
+        wrap(heads, (X, Y), backbone=backbone),
+        wrap([nn.Sequential(backbone, h) for h in heads], (X, Y)),
+        X,
+        tolerance=2e-3,
+    )
 
 
 def test_added_members_weigh_as_much_as_the_others():

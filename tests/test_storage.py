@@ -140,8 +140,8 @@ def test_a_process_killed_while_saving_leaves_the_earlier_file(saved, tmp_path):
 
 def test_a_state_that_claims_a_huge_size_is_refused_without_allocating(saved):
     def claim(_, description):
-        for member in description["members"]:
-            member["head"]["outputs"] = 10**10
+        for member in description["state"]["members"]:
+            member["learnt"]["head"]["outputs"] = 10**10
 
     rewrite(saved[0], claim)
     with pytest.raises(ValueError, match="damaged.*10000000000"):

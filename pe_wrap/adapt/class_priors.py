@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -28,13 +28,13 @@ _BAR = 3.0
 class ClassPriors(Section):
     """The shares of the columns of `probs`, and how novel each class's held-out rows were."""
 
-    held_out: Tensor
+    held_out: Annotated[Tensor, "columns"]
     """The mean probabilities on those rows."""
-    assumed: Tensor
+    assumed: Annotated[Tensor, "columns"]
     """The same, until `adapt_shares` moves them."""
-    novelty: Tensor
+    novelty: Annotated[Tensor, "columns"]
     """The mean rank of the rows with each class or label."""
-    rows: Tensor
+    rows: Annotated[Tensor, "columns"]
     """How many independent rows those were: none, once rows without labels have set the ranks."""
 
     def notes(self, state: State) -> Iterable[str]:

@@ -21,7 +21,7 @@ _FEWEST_KEPT = 2_000
 _ENTRIES = 2**24
 """Where the moments of `MAX_ROWS` rows would have more entries, a calibration set has fewer rows."""
 _OVERHEAD = 1024
-"""About the bytes that a tensor takes besides its entries, which is most of a tiny batch."""
+"""About the bytes that a tensor takes besides its entries, which is most of a tiny batch that cannot be joined."""
 _LOOSE = 64
 """So many tables of single rows are joined into one."""
 
@@ -81,7 +81,7 @@ class Sample:
 
     def _keep(self, parts: list[Part], part: Part) -> None:
         parts.append(part)
-        self._held += self._held.new_tensor([len(part.keys), _bytes(part.table)])
+        self._held = self._held + self._held.new_tensor([len(part.keys), _bytes(part.table)])
         is_full = (self._held > 1.25 * self._limits).any()
         if is_full or len(self._loose) == _LOOSE:
             self._join_loose()
@@ -120,7 +120,7 @@ class Sample:
 
 
 def _bytes(table: FeatureTable) -> int:
-    return sum(tensor.nbytes + _OVERHEAD for tensor in tensors(table))
+    return sum(tensor.nbytes + _OVERHEAD * table.has_positions for tensor in tensors(table))
 
 
 class CalibrationSet(NamedTuple):

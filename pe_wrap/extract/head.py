@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +62,7 @@ class Head:
     padding: Padding | None = None
     sequence_first: bool = False
     """Whether the output's first axis is that of the positions, and its second that of the batch."""
-    stored: Tensor | None = field(default=None, compare=False)
+    stored: Annotated[Tensor, "C D"] | None = field(default=None, compare=False)
     """`theta`, unless that is simply one layer of the model. Every pass is compared with it."""
     traced_routes: tuple[str, ...] = ()
     """Only while a graph is traced, when no value can be read: the route of each part on the example."""

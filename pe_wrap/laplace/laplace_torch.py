@@ -35,6 +35,7 @@ def _quietly() -> Iterator[None]:
         with warnings.catch_warnings(), borrowed_randomness():
             for category in _NOISY:
                 warnings.simplefilter("ignore", category)
+            warnings.filterwarnings("ignore", "Full backward hook is firing")  # BackPACK's, on a layer's own weights.
             yield
     finally:
         tqdm.monitor_interval = interval

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,14 +27,10 @@ _SHAPED = {"nothing": (), "fit": OF_THE_FIT, "mixture": OF_THE_MIXTURE}
 class ExceedanceCounts(NamedTuple):
     """Statistics of one kind. NaN lies above no cut."""
 
-    cuts: Tensor
-    """(S, Q)."""
-    above: Tensor
-    """(S, Q)."""
-    missing: Tensor
-    """(S,)."""
-    rows: Tensor
-    """()."""
+    cuts: Annotated[Tensor, "S Q"]
+    above: Annotated[Tensor, "S Q"]
+    missing: Annotated[Tensor, "S"]
+    rows: Annotated[Tensor, ""]
 
     @classmethod
     def of(cls, values: Tensor, exact: bool = False) -> "ExceedanceCounts":
@@ -50,16 +46,16 @@ class ExceedanceCounts(NamedTuple):
 
 
 class TableModel(NamedTuple):
-    """One Gaussian over the W columns of ordinary rows. All fields are (W,), but for `slopes`."""
+    """One Gaussian over the W columns of ordinary rows."""
 
-    mean: Tensor
-    slopes: Tensor
-    """(W, W): column j holds the regression of the table's column j on the others."""
-    lowest: Tensor
-    highest: Tensor
-    whole: Tensor
+    mean: Annotated[Tensor, "W"]
+    slopes: Annotated[Tensor, "W W"]
+    """Column j holds the regression of the table's column j on the others."""
+    lowest: Annotated[Tensor, "W"]
+    highest: Annotated[Tensor, "W"]
+    whole: Annotated[Tensor, "W"]
     """1 if all of a column's values were whole numbers, which may be codes."""
-    commonest: Tensor
+    commonest: Annotated[Tensor, "W"]
     """The share of rows that had a column's commonest value."""
 
     @classmethod
@@ -94,8 +90,8 @@ class Reference(Section):
     counts: Mapping[str, ExceedanceCounts]
     shaped: tuple[str, ...]
     """The kinds whose statistics were fitted to the very rows that were counted."""
-    classes: Tensor | None = None
-    """(C,): how many rows had each class as the likeliest."""
+    classes: Annotated[Tensor, "C"] | None = None
+    """How many rows had each class as the likeliest."""
     table: TableModel | None = None
 
     @property

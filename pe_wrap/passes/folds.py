@@ -65,12 +65,13 @@ class Split(NamedTuple):
 
 def whole_examples(tables: Iterable[FeatureTable], seed: int, processes: Processes) -> list[FeatureTable]:
     """Keep a stream's tables or, if they are too large, a sample of them. Every rank gets those of all."""
-    sample = Sample(seed, processes)
-    with processes.together():
-        for table in tables:
-            sample.add(table)
-            del table
-    return [part.table for part in sample.gathered()]
+    with computing():
+        sample = Sample(seed, processes)
+        with processes.together():
+            for table in tables:
+                sample.add(table)
+                del table
+        return [part.table for part in sample.gathered()]
 
 
 def out_of_fold(split: Split, states: Iterable[State], device: torch.device) -> list[Fold]:
