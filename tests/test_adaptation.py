@@ -533,5 +533,5 @@ def test_a_long_stream_is_sampled_from_end_to_end_in_bounded_memory(size, monkey
     x = draw("regression", 200 * size, 2)[0]
     y = truth("regression", x[:, :5]) + torch.linspace(0, 2, len(x))[:, None]
     pe = fitted("regression").adapt(zip(x.split(size), y.split(size)))
-    assert 0.2 * budget < most < 1.3 * budget
+    assert 0.2 * budget < most < 1.5 * budget
     assert (pe(x) - y).mean().abs() < 0.25

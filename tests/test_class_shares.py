@@ -216,7 +216,8 @@ def test_labelled_rows_set_the_shares_again():
 
 def test_forward_stays_differentiable_after_inference_mode():
     x = draw("classification", NEW["classification"], 100, 2)[0]
+    pe = calibrated()
     with torch.inference_mode():
-        pe = calibrated().adapt_shares(x)
+        pe.adapt_shares(x)
     assert torch.equal(pe(x), calibrated().adapt_shares(x)(x))
     assert torch.autograd.grad(pe(x.requires_grad_())[:, 0].sum(), x)[0].any()
