@@ -34,8 +34,8 @@ from .monitor.explanation import explain
 from .monitor.reference import fit_reference
 from .passes import fit, predict
 from .passes import options as arguments
-from .passes.confidence import ConfidenceCheck
 from .passes.features import Features
+from .passes.fit import ConfidenceCheck
 from .passes.held_out import HeldOut, calibrate, read_held_out
 from .passes.notes import notes
 from .passes.prediction import Prediction

@@ -13,7 +13,7 @@ from sklearn import metrics as sk
 
 from pe_wrap import ProbabilisticEnsemble, evaluate, plot
 from pe_wrap.evaluation import metrics
-from pe_wrap.evaluation.quality import risk_coverage
+from pe_wrap.evaluation.metrics import risk_coverage
 
 from .oracle import assert_close
 from .problems import TASKS, exact_model, mlp, problem

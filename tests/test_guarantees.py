@@ -11,7 +11,7 @@ from scipy.stats import binom, norm
 from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble, abstention, certify
-from pe_wrap.selective.thresholds import lowest_threshold
+from pe_wrap.selective.abstention import lowest_threshold
 
 from .problems import Net, Tagger, sentences
 

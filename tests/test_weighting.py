@@ -8,9 +8,8 @@ import torch
 from scipy import optimize, special, stats
 
 from pe_wrap import ProbabilisticEnsemble, agnostic_bayes
-from pe_wrap.weighting.agnostic import METHODS
+from pe_wrap.weighting.agnostic import METHODS, Prior, StudentT
 from pe_wrap.weighting.em import em_rounds, em_weights
-from pe_wrap.weighting.student_t import Prior, StudentT
 
 from .oracle import assert_close
 from .problems import OUTPUTS, TASKS, mlp, problem, rows, trained

@@ -1,11 +1,11 @@
-"""Checks of the options that users pass, each of which returns the value or says what was expected, and warnings."""
+"""What the user is told: checks of options, which return the value or say what was expected, warnings, and progress."""
 
 import math
 import sys
 import warnings
 from collections.abc import Iterable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -89,3 +89,16 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("pe_wrap.", "contextlib")):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
+
+
+Item = TypeVar("Item")
+
+
+def with_progress(items: Iterable[Item], label: str, total: int | None, progress: bool | None) -> Iterable[Item]:
+    """Show a bar if `progress` is true or, if it is None, once work in a terminal or notebook has taken two seconds."""
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not (watched if progress is None else progress):
+        return items
+    from tqdm import tqdm
+
+    return tqdm(items, desc=label, total=total, delay=0 if progress else 2, leave=False)

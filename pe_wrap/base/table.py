@@ -16,7 +16,7 @@ from torch import Tensor
 from .rows import Layout, Rows, indices, moved, remainder, take
 
 Sizes = tuple[int, ...]
-Tapped = tuple[Tensor, Tensor | None]
+Pooled = tuple[Tensor, Tensor | None]
 """An earlier layer's (places, width) values, and each row's place among them unless it is the row itself."""
 
 SAME, SELECTED, MIXED = "same", "selected", "mixed"
@@ -117,13 +117,11 @@ class MemberFeatures(NamedTuple):
     """φ is their shares side by side."""
     variance: Tensor | None = None
     """(rows, C): the noise that a regression member predicts, if it does."""
-    activations: tuple[Tapped, ...] = ()
+    activations: tuple[Pooled, ...] = ()
     real: Tensor | None = None
     """(rows,): which positions are not padding, if the inputs say."""
     masked: bool = False
     """Whether an `attention_mask` says so, which holds whatever the labels are."""
-    missing: Tensor | None = None
-    """(examples,): whose inputs hold NaN."""
     shortlist: Shortlist | None = None
 
     def phi(self, rows: Rows, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ..base.memory import BLOCK_ENTRIES, MAX_BYTES
-from ..base.rows import ALL, chunks, take
+from ..base.rows import ALL, chunks, stacked, take
 from ..base.settings import CPU, with_float64
-from ..base.stacking import stacked
 from ..base.table import FeatureTable
 from ..laplace import Draws
 from .predictive import Predictive

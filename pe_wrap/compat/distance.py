@@ -7,7 +7,7 @@ from typing import Annotated, Self
 import torch
 from torch import Tensor
 
-from ..base.stacking import stack
+from ..base.rows import stack
 from ..ood.density import FLOOR, Density, Distances, Widths
 from ..ood.signals import Signal
 

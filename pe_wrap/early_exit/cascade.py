@@ -168,11 +168,11 @@ def _of_examples(extractor: Extractor, call: Call, first: FeatureTable, examples
     """Return what the later members see of some of the examples that the `first` saw."""
     count, *positions = first.layout.positions
     if len(examples) < count and common_length(call) == count:
-        members = extractor(take_rows(call, examples))
-        if members[0].layout.positions == (len(examples), *positions):
-            return members
+        table = extractor(take_rows(call, examples))
+        if table.layout.positions == (len(examples), *positions):
+            return table.members
     # All go on, or this call has an input without rows, or the models trim their outputs to the longest example.
-    return FeatureTable(extractor(call)).of_examples(examples).members
+    return extractor(call).of_examples(examples).members
 
 
 def _chosen(on: Tensor, whole: Fields, first: Fields) -> Fields:

@@ -146,7 +146,7 @@ def _calibrated_alone(state: State, batches: Sequence[_Batch], member: int, devi
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The mixture's calibration has said it.
         own = calibrate(list(filter(None, sets)), torch.ones(1), start, kept).calibration
     # A prediction has one shape of errors for all its rows.
-    return replace(own, noise=own.noise and whole.noise and replace(own.noise, df=whole.noise.df))
+    return replace(own, columns=0, noise=own.noise and whole.noise and replace(own.noise, df=whole.noise.df))
 
 
 def _scored(predictive: Predictive, table: FeatureTable) -> _Scored:
@@ -218,7 +218,7 @@ def _check_rows(models: Models, state: State, call: Call) -> None:
     with computing(), models.running(state.spec):
         features_of = models.extractor(state.active, hooked=False)
         whole = features_of(call)
-        count = whole[0].layout.positions[0]
+        count = whole.layout.positions[0]
         if state.first_head.sequence_first or common_length(call) != count:
             raise _refusal(f"the inputs and the output of {call.describe()} do not all have them on their first axis")
         # The first trial keeps the size, so inputs that point at other rows are caught before one points too far.
@@ -227,7 +227,7 @@ def _check_rows(models: Models, state: State, call: Call) -> None:
                 cut = features_of(take_rows(call, examples))
             except Exception as error:
                 raise _refusal(f"on some of the rows of {call.describe()} a model raised {brief(error)}") from error
-            if not _agree(cut, FeatureTable(whole).of_examples(examples).members):
+            if not _agree(cut.members, whole.of_examples(examples).members):
                 raise _refusal("a model's output for a row depends on the other rows of its batch")
 
 

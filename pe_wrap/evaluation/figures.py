@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..base import checks
-from . import metrics, quality
+from . import metrics
+from . import metrics as quality
 from .baselines import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED
 from .records import MEMBERS, OURS, SCORES, Records
 from .report import Report

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..base.fields import Fields
 from ..base.memory import RowBuffers
-from ..base.rows import ALL, take
-from ..base.stacking import stacked
+from ..base.rows import ALL, stacked, take
 from ..base.table import FeatureTable, MemberFeatures
 from ..calibration.predictive import Predictive
 from ..extract.models import Models
@@ -20,7 +19,7 @@ from ..laplace.mixture import Moments
 from ..ood.curves import finite
 from ..passes.state import State
 from .baselines import PLAIN, Baselines, outputs_of
-from .quality import Record, judged
+from .metrics import Record, judged
 
 OURS, MEMBERS = "pe_wrap", "single members"
 SCORES = ("novelty_score", "epistemic", "total", "aleatoric")

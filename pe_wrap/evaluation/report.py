@@ -14,8 +14,7 @@ from ..passes.state import State, parts_of
 from .baselines import Baselines
 from .records import Records, read_records
 from .results import results_of
-from .summary import sentences
-from .tables import as_html, as_text, element, tables
+from .tables import as_html, as_text, element, sentences, tables
 
 if TYPE_CHECKING:
     from ..ensemble import ProbabilisticEnsemble

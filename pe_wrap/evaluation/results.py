@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from ..laplace import Likelihood
-from . import metrics, quality
+from . import metrics
+from . import metrics as quality
 from .baselines import PLAIN, Baselines
-from .bootstrap import Bootstrap, aurocs, interval
+from .metrics import Bootstrap, aurocs, interval
 from .records import MEMBERS, OURS, SCORES, Records
 
 Results = dict[str, Any]

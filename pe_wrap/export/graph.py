@@ -79,7 +79,7 @@ class _Graph(nn.Module):
     def __init__(self, models: Models, state: State, example: Call) -> None:
         super().__init__()
         features_of = models.extractor(state.active, hooked=False)
-        routes = [tuple(part.route for part in found.parts) for found in features_of(_as_batch(example))]
+        routes = [tuple(part.route for part in found.parts) for found in features_of(_as_batch(example)).members]
         heads = (state.members[index].fitted.head for index in state.active)
         self._heads = [replace(head, traced_routes=own) for head, own in zip(heads, routes, strict=True)]
         self.sources, self._hooked = features_of.sources, state.calibration is not None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,11 +37,9 @@ class Batch(NamedTuple):
     labels: Mapping[str, int]
     """The output that each name of a label stands for."""
 
-    def table(
-        self, likelihood: Likelihood, members: Sequence[MemberFeatures], labelled: bool, guessed: bool
-    ) -> FeatureTable:
-        """Read the targets if `labelled`. Otherwise there may be none, or foreign ones, which still mark padding."""
-        first, values = members[0], None
+    def completed(self, likelihood: Likelihood, table: FeatureTable, labelled: bool, guessed: bool) -> FeatureTable:
+        """Add the mask, and the targets if `labelled`. Otherwise any foreign ones still mark padding."""
+        first, values = table.members[0], None
         ignored = torch.zeros(len(first.logits), dtype=torch.bool)
         if labelled:
             values, ignored = self.read_targets(likelihood, first, guessed)
@@ -49,7 +47,7 @@ class Batch(NamedTuple):
             ignored = marks
         if first.real is not None and (first.masked or not labelled):
             ignored = ignored | ~first.real.cpu()
-        table = with_columns(FeatureTable(members, first.missing), self.call, integers=bool(self.columns.inputs))
+        table = with_columns(table, self.call, integers=bool(self.columns.inputs))
         return table._replace(targets=values, mask=first.layout.by_example(~ignored), where=self.where)
 
     def add_to(self, sketch: RowSketch, table: FeatureTable, source: WrappedModel, padding: Padding | None) -> None:

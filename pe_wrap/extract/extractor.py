@@ -14,7 +14,7 @@ from ..base.memory import CHUNK_ENTRIES
 from ..base.nested import children, plain
 from ..base.rows import Layout, as_rows, sampled
 from ..base.settings import CPU, at_least_float32, without_autocast
-from ..base.table import LayerInput, MemberFeatures, Tapped
+from ..base.table import FeatureTable, LayerInput, MemberFeatures, Pooled
 from ..data.calls import Call
 from ..data.language import DECODER_MASK
 from .head import Head
@@ -48,22 +48,20 @@ class Extractor:
         self._skips_empty = heads[0].ndim <= 2 and not is_traced
         self._summarises_jointly = hooked and len(self._models) > 1 and not is_traced
 
-    def __call__(self, call: Call) -> list[MemberFeatures]:
-        """Return what each member's head saw."""
+    def __call__(self, call: Call) -> FeatureTable:
+        """Return what the members saw."""
         if self._skips_empty and call.is_empty():
-            return [model.no_rows(head) for model in self._models for head in model.heads]
+            return FeatureTable([model.no_rows(head) for model in self._models for head in model.heads])
         joint = JointSummaries() if self._summarises_jointly else None
         shared = self._backbone and self._backbone.run(call, None)
-        members, summaries = list[MemberFeatures](), list[Summaries]()
+        members, summaries, missing = list[MemberFeatures](), list[Summaries](), None
         for model in self._models:
             done = model.run_after(shared, joint) if shared else model.run(call, joint)
             for head in model.heads:
                 members.append(model.features(done, head))
                 summaries.append(done.recorder.hooks.summaries)
             if self._hooked and model is self._models[0]:
-                members[0] = members[0]._replace(
-                    missing=_missing(done.recorder.hooks.inputs, members[0].layout.positions[0])
-                )
+                missing = _missing(done.recorder.hooks.inputs, members[0].layout.positions[0])
         if joint:
             joint.finish()
         for number, (wrapped, head) in enumerate(zip(self.sources, self._heads, strict=True)):
@@ -72,7 +70,7 @@ class Extractor:
                 activations = _activations(wrapped, head, own, members[number].layout.positions)
                 members[number] = members[number]._replace(activations=activations)
             _check_same_outputs(wrapped, members[number], members[0])
-        return members
+        return FeatureTable(members, missing)
 
 
 class _Pass(NamedTuple):
@@ -155,7 +153,7 @@ class _ModelExtractor:
 
 def _activations(
     wrapped: WrappedModel, head: Head, summaries: Summaries, positions: tuple[int, ...]
-) -> tuple[Tapped, ...]:
+) -> tuple[Pooled, ...]:
     activations = []
     for hook in head.hooks:
         activation = by_row(summaries.get(hook), hook, positions)

@@ -123,14 +123,16 @@ class FirstPass:
         with computing(), eval_mode([module for source in self._sources for module in source.model.modules()]):
             for batch in batches:
                 if self.found is not None:
-                    members = self._extractor(batch.call)
-                elif not (members := self._start(batch)):
+                    table = self._extractor(batch.call)
+                elif (call := batch.without_empty_rows()) is None:
+                    self._skipped = True
                     continue
-                assert self.found is not None
+                else:
+                    self.found, table = self._start(batch, call)
                 likelihood, head = self.found.likelihood, self.found.heads[0]
                 # Labels do not enter the curvature.
                 wanted = batch.targets is not None or not likelihood.discrete if labelled is None else labelled
-                table = batch.table(likelihood, members, wanted, guessed=self._named is None and head.link is None)
+                table = batch.completed(likelihood, table, wanted, guessed=self._named is None and head.link is None)
                 batch.add_to(self.sketch, table, self._sources[0], head.padding)
                 if not warned and (warned := _counts_padding(self._sources[0].signature.named(batch.call), table)):
                     warn(
@@ -139,7 +141,6 @@ class FirstPass:
                     )
                 with without_autocast(self._models.device):
                     table = likelihood.shorten(table)
-                    del members  # Their logits may be large, and would be held beside the next batch's.
                     self._check.add(table)
                     yield table
                 del table
@@ -147,25 +148,22 @@ class FirstPass:
                 self._check.flush()
             self._digests = digests(source.model for source in self._sources)
 
-    def _start(self, batch: Batch) -> list[MemberFeatures]:
-        """Decide from a batch, and return its features. If it has no target, and so cannot decide, there are none."""
-        if (call := batch.without_empty_rows()) is None:
-            self._skipped = True
-            return []
+    def _start(self, batch: Batch, call: Call) -> tuple[ModelSpec, FeatureTable]:
+        """Decide from a batch, whose sound rows are the `call`, and return its table too."""
         heads, requests = self._find_heads(call, batch.where)
         sources = [self._models.sources[self._requests[index].source] for index in requests]
         self._extractor, self._check = Extractor(sources, heads, hooked=True), FiniteCheck(sources)
-        members = self._extractor(batch.call)
-        likelihood = LIKELIHOODS[self._task(sources, heads, members, batch)]
-        self.found = ModelSpec(
+        table = self._extractor(batch.call)
+        likelihood = LIKELIHOODS[self._task(sources, heads, table.members, batch)]
+        found = ModelSpec(
             likelihood=sized(self._settled or likelihood, sources, heads, self._spec.options, bool(self._settled)),
             heads=heads,
             requests=requests,
-            double=all(member.logits.dtype == torch.float64 for member in members),
+            double=all(member.logits.dtype == torch.float64 for member in table.members),
             form=InputSpec.of(batch.call),
             columns=batch.columns,
         )
-        return members
+        return found, table
 
     def _find_heads(self, call: Call, where: str) -> tuple[list[Head], list[int]]:
         """Return the heads, and the request that each answers."""
@@ -184,7 +182,7 @@ class FirstPass:
         return heads, requests
 
     def _task(
-        self, sources: list[WrappedModel], heads: list[Head], features: list[MemberFeatures], batch: Batch
+        self, sources: list[WrappedModel], heads: list[Head], features: Sequence[MemberFeatures], batch: Batch
     ) -> str:
         """Return the task's name, and refuse heads that do not suit it."""
         named = self._named
@@ -224,7 +222,7 @@ class FirstPass:
 def _counts_padding(inputs: Inputs, table: FeatureTable) -> bool:
     """Tell whether the outputs are a mask's positions transposed or shifted by one, and all of them count."""
     mask, positions = inputs.get(ATTENTION_MASK), table.members[0].layout.positions
-    if mask is None or mask.ndim != 2 or table.members[0].masked or any(name.startswith("decoder") for name in inputs):
+    if mask is None or mask.ndim != 2 or table.members[0].masked or "decoder_input_ids" in inputs:
         return False
     rows, length = mask.shape
     return positions in ((length, rows), (rows, length - 1)) and bool(table.counted.all()) and not mask.all()

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from ..base.internals import is_vmapped
 from ..base.nested import plain, tensors
-from ..base.rows import as_rows
+from ..base.rows import as_rows, folded
 from ..base.settings import at_least_float32
-from ..base.stacking import folded
-from ..base.table import Tapped
+from ..base.table import Pooled
 from .operations import OWN, WEIGHT_SECOND, Function
 
 CHANNEL_AXES: dict[Function, int] = {
@@ -243,7 +242,7 @@ class Hooks:
         self.summaries[hook] = _summary(values, hook, real)
 
 
-def by_row(summary: Tensor | None, hook: FeatureHook, positions: tuple[int, ...]) -> Tapped | None:
+def by_row(summary: Tensor | None, hook: FeatureHook, positions: tuple[int, ...]) -> Pooled | None:
     """Match a summary to the rows of an output. Return None if the layer did not run, or saw other examples."""
     if summary is None or summary.shape[0] != positions[0] or summary.shape[-1] != hook.size:
         return None

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..base.checks import with_progress
 from ..base.processes import Processes
-from ..base.progress import with_progress
 from ..data.arguments import Argument, DataAdapter, Kind, Outputs
 from ..data.calls import Call, Collate, Unpack
 from ..data.examples import TextMemory, Texts, is_tokenizer

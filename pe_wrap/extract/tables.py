@@ -48,7 +48,7 @@ def extract(
             extractor = models.extractor(range(len(spec.members)) if everyone else spec.active, hooked)
             check = FiniteCheck(extractor.sources)
             for batch in batches:
-                table = batch.table(spec.likelihood, extractor(batch.call), labelled, guessed=False)
+                table = batch.completed(spec.likelihood, extractor(batch.call), labelled, guessed=False)
                 if sketch is not None:
                     batch.add_to(sketch, table, models.sources[0], spec.members[0].head.padding)
                 with without_autocast(models.device):

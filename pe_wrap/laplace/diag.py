@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from torch import Tensor
 
-from ..base.stacking import stack, with_negatives
+from ..base.rows import stack, with_negatives
 from .curvature import Covariances, Curvature, Posterior, Sampler, root
 from .laplace_torch import TrainedHead, fitted
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Self
 import torch
 from torch import Tensor
 
-from ..base.stacking import stack, with_negatives
+from ..base.rows import stack, with_negatives
 from .curvature import Covariances, Curvature, Posterior, Sampler, root
 from .laplace_torch import TrainedHead, decompose, fitted
 

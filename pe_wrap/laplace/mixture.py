@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ..base.memory import CHUNK_ENTRIES
-from ..base.rows import ALL, Rows, chunks, take
-from ..base.stacking import side_by_side, stack, stacked, with_negatives
+from ..base.rows import ALL, Rows, chunks, side_by_side, stack, stacked, take, with_negatives
 from ..base.table import FeatureTable
 from ..ood.density import Density
 from ..ood.signals import SIGNALS, Signal

@@ -18,9 +18,8 @@ from torch import Tensor
 
 from ..base.fields import Fields
 from ..base.memory import CHUNK_ENTRIES, joined
-from ..base.rows import Rows, chunks, take
+from ..base.rows import Rows, chunks, stack, stacked, take, with_negatives
 from ..base.settings import at_least_float32
-from ..base.stacking import stack, stacked, with_negatives
 from ..base.table import FeatureTable, Shortlist
 from .curvature import Covariances, Curvature, Posterior, Sampler, evidence_optimum, root
 from .discrete import split_entropy

@@ -14,11 +14,9 @@ from ..data.schema import MAX_COLUMNS
 from ..ood.curves import LEVEL
 from ..passes.prediction import Prediction
 from ..passes.state import parts_of
-from . import statistics
 from .causes import Cause, Runs, Wording, clearest
 from .e_process import BLOCK, EProcess
-from .history import FLAGGED, History
-from .indicators import Indicators
+from .indicators import Indicators, statistics_of_labels, statistics_of_rows
 from .reference import Reference
 
 if TYPE_CHECKING:
@@ -33,8 +31,10 @@ _CLEAR = 3.0
 """The evidence, in nats, from which something is named as a cause once the alarm has been raised."""
 _STRETCH, _LASTING = 64, 10.0
 """From then on, every so many rows, a cause with so much evidence is kept for good."""
-_RECALIBRATE = "This ensemble was calibrated by an earlier release, which kept figures only of novelty. To watch {}, "
-_RECALIBRATE += "call calibrate(val_data)."
+_RECALIBRATE = (
+    "This ensemble was calibrated by an earlier release, which kept figures only of novelty. To watch {}, "
+    "call calibrate(val_data)."
+)
 
 
 class Status(NamedTuple):
@@ -118,7 +118,7 @@ class Monitor:
         self._check(out)
         with self._lock:
             if len(out):
-                losses = statistics.of_labels(parts, out, targets, int(self._loss_process.rows))
+                losses = statistics_of_labels(parts, out, targets, int(self._loss_process.rows))
                 indicators = self._losses.of({"loss": losses})
                 for block in _blocks(len(indicators), int(self._loss_process.rows)):
                     self._bet(self._loss_process, indicators[block], max(self._status.rows - 1, 0))
@@ -182,7 +182,7 @@ class Monitor:
 
     def _add(self, out: Prediction) -> None:
         seen = self._status.rows
-        values = statistics.of_rows(parts_of(self._pe).state.fitted.likelihood, out, seen)
+        values = statistics_of_rows(parts_of(self._pe).state.fitted.likelihood, out, seen)
         indicators = self._indicators.of(values)
         self._history.add((~(out.example_novelty <= LEVEL)).cpu().numpy(), indicators, seen)
         table = values["columns"].cpu().numpy() if "columns" in self._watch else None
@@ -288,3 +288,36 @@ def course_of(monitor: Monitor) -> Course:
             if name != "loss" and indicator >= 0
         ]
         return Course(edges, history.counts[: len(edges) - 1, FLAGGED] / np.diff(edges), causes, status)
+
+
+_STRETCHES = 64
+FLAGGED, MARKED = 0, 1
+"""The first two counts: of rows with `novelty > 0.95`, and of rows whose indicators are known. Those follow."""
+
+
+class History:
+    """`counts` is (stretches, 2 + M), and each stretch has `width` rows."""
+
+    STATE = ("counts", "width")
+
+    def __init__(self, indicators: int) -> None:
+        self.counts, self.width = np.zeros((_STRETCHES, 2 + indicators)), np.array(16)
+
+    def add(self, flagged: np.ndarray, indicators: np.ndarray, seen: int) -> None:
+        """Take rows that follow `seen` others."""
+        while seen + len(indicators) > self.width * _STRETCHES:
+            halved = self.counts[::2] + self.counts[1::2]
+            self.counts, self.width = np.vstack([halved, 0 * halved]), 2 * self.width
+        rows, width = np.column_stack([flagged, np.ones_like(flagged), indicators]), int(self.width)
+        for start in range(-(seen % width), len(rows), width):
+            self.counts[(seen + start) // width] += rows[max(start, 0) : start + width].sum(0)
+
+    def edges(self, rows: int) -> np.ndarray:
+        """Return those of the stretches that the first `rows` rows reach."""
+        return np.append(np.arange(0, rows, int(self.width)), rows)
+
+    def shares(self, indicator: int, side: int, rows: int) -> np.ndarray:
+        """Return the share of each such stretch that was on this side of an indicator, or NaN if that is not known."""
+        counts = self.counts[: len(self.edges(rows)) - 1]
+        shares = counts[:, 2 + indicator] / np.where(counts[:, MARKED] > 0, counts[:, MARKED], np.nan)
+        return 1 - shares if side else shares

@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from ..base.stacking import stack
+from ..base.rows import stack
 
 Curve = Annotated[Tensor, "2 ?"]
 OVERFLOW = 1e15

@@ -15,7 +15,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..base.stacking import folded, side_by_side, stack
+from ..base.rows import folded, side_by_side, stack
 from ..base.sums import Shapes, Sums, add_squares
 from .signals import SIGNALS, Signal
 

@@ -121,10 +121,9 @@ def table_of(extractor: Extractor, call: Call, columns: int | bool = False) -> F
         # An input that is itself a Parameter must keep its gradient.
         call = map_leaves(lambda leaf: leaf.view_as(leaf) if isinstance(leaf, torch.nn.Parameter) else leaf, call)
         with FrozenParameters():
-            members = extractor(call)
+            table = extractor(call)
     else:
-        members = extractor(call)
-    table = FeatureTable(members, members[0].missing)
+        table = extractor(call)
     return with_columns(table, call, integers=True) if columns else table
 
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ..base.checks import with_progress
 from ..base.nested import common_length
-from ..base.progress import with_progress
 from ..data.calls import Call, target_tensor
 from ..extract.borrowing import unwrap
 from ..extract.models import Models
