@@ -110,3 +110,18 @@ def test_select_takes_sentences_and_refuses_what_has_no_indices():
             select(case.wrap(), loader, 3)
     with pytest.raises(ValueError, match="5 usable rows"):
         select(case.wrap(), case.test[0][:5], 6)
+
+
+def test_a_pool_is_judged_by_its_order_and_not_by_its_name():
+    class RandomCrops(TensorDataset):
+        pass
+
+    class Mixer(torch.utils.data.Sampler):
+        def __iter__(self):
+            return iter(torch.randperm(50).tolist())
+
+    case = problem()
+    pe, x = case.wrap(), case.test[0][:50]
+    assert select(pe, RandomCrops(x), 5).equal(select(pe, x, 5))
+    with pytest.raises(ValueError, match="shuffles"):
+        select(pe, DataLoader(TensorDataset(x), 10, sampler=Mixer()), 5)

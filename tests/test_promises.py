@@ -313,3 +313,9 @@ def test_features_of_another_variance_are_refused():
     for other in others:
         with pytest.raises(ValueError, match="another variance="):
             other.predict(first.features(x))
+
+
+def test_features_are_a_sequence_of_members():
+    features = problem().wrap().features(torch.randn(5, 4))
+    assert [own.shape for own in features[1:]] == [features[1].shape, features[2].shape]
+    assert features[:1][0].equal(features[0])

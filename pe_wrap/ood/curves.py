@@ -35,7 +35,7 @@ class Curves:
         self._first = stack([values[0] for _, values in curves], like)
 
     def __call__(self, values: Tensor) -> Tensor:
-        """Map (B, curves) to the same shape."""
+        """Map (B, curves), or (B,) for one curve, to the same shape."""
         ramps = (values.unsqueeze(-1) - self._starts).clamp(self._zeros, self._ends)
         return (ramps * self._slopes).sum(-1) + self._first
 

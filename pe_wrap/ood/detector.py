@@ -93,7 +93,7 @@ class Ranker:
         """Add the ranks of (B, K) signals to the rows' `fields`. Rows with `gaps` in their input get NaN."""
         surprisals = self._surprisals(finite(values))
         score = _corrected(_score(surprisals, self._weights, self._tail_weights), self._classes, fields.labels)
-        novelty, signals = self._rank(score.unsqueeze(1)).clamp(0, 1).squeeze(1), 1 - (-surprisals).exp()
+        novelty, signals = self._rank(score).clamp(0, 1), 1 - (-surprisals).exp()
         if gaps is not None:
             novelty, score = novelty.masked_fill(gaps, torch.nan), score.masked_fill(gaps, torch.nan)
             signals = signals.masked_fill(gaps.unsqueeze(1), torch.nan)

@@ -172,9 +172,9 @@ class ConfidenceCheck:
             return
         table, predictive = FeatureTable.joined(self._tables).of_members(state.active), state.predictive(device)
         with computing(), without_autocast(device):
-            draws = [predictive.draws(moments) for _, moments in predictive.chunks(table)]
-            plain = torch.cat([own_probs(likelihood, own.plain(), predictive.weights) for own in draws]).cpu()
-            wide = torch.cat([own_probs(likelihood, own, predictive.weights) for own in draws]).cpu()
+            draws = (predictive.draws(moments) for _, moments in predictive.chunks(table))
+            both = [[own_probs(likelihood, each, predictive.weights) for each in (own.plain(), own)] for own in draws]
+        plain, wide = (torch.cat(column).cpu() for column in zip(*both, strict=True))
         # Models that are sure and wrong deserve the doubt.
         if table.targets is not None and (plain - table.targets).abs().nan_to_num().amax(1).mean() > _WRONG:
             return
