@@ -19,6 +19,7 @@ NAMES = (
     "decisions",
     "whole_examples",
     "adapt",
+    "gate",
     "coverage",
     "integration",
     "tables",
@@ -35,7 +36,7 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=cache, help="where downloads and trained models are kept")
     parser.add_argument("--figures", type=Path, default=Path("docs/images"), help="where plots are written")
     parser.add_argument("--paper-settings", action="store_true", help="the paper's networks and training: for a GPU")
-    parser.add_argument("--cases", nargs="+", help="the suite's cases to run; all of them by default")
+    parser.add_argument("--cases", nargs="+", help="the cases of the suite or the gate to run; all of them by default")
     parser.add_argument("--seeds", nargs="+", type=int, help="the suite's seeds to run, of 0, 1 and 2")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
@@ -49,6 +50,8 @@ def main() -> None:
             module.run(store, arguments.figures, arguments.paper_settings)
         elif name == "suite":
             module.run(store, arguments.cases, arguments.seeds)
+        elif name == "gate":
+            module.run(store, arguments.cases)
         else:
             module.run(store)
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .adapt.class_priors import ClassPriors, adapt_shares, class_shares, fit_class_priors
+from .adapt.class_priors import ClassPriors, adapt_shares, class_shares, fit_class_priors, keep_class_priors
 from .adapt.heads import adapt
 from .base import checks
 from .base.internals import is_being_exported
@@ -23,7 +23,7 @@ from .base.settings import computing, without_autocast
 from .calibration.records import CalibrationOptions, Scaling
 from .data.calls import Call, Collate, Unpack
 from .early_exit.cascade import EarlyExit
-from .early_exit.choice import can_skip, choose_exit
+from .early_exit.choice import can_skip, check_exit, choose_exit
 from .evaluation.baselines import fit_baselines
 from .export.graph import export
 from .extract.model import WrappedModel, wrap_models
@@ -44,9 +44,17 @@ from .training.row_weights import auel_weights, indexed
 from .weighting.refine import refine_weights
 
 
-def with_sections(held_out: HeldOut, early_exit: bool) -> State:
-    """Let each feature fit its section to a new calibration. The monitor comes last, to count what is served."""
-    steps = (fit_class_priors, fit_baselines, partial(choose_exit, wanted=early_exit), fit_reference)
+def with_sections(held_out: HeldOut, early_exit: bool, priors: ClassPriors | None = None) -> State:
+    """Let each feature fit its section to a new calibration. Those after `choose_exit` see what is served."""
+    if early_exit:
+        check_exit(held_out)
+    steps = (
+        fit_class_priors,
+        fit_baselines,
+        partial(choose_exit, wanted=early_exit),
+        fit_reference,
+        partial(keep_class_priors, moved=priors),
+    )
     with computing(), without_autocast(held_out.models.device):
         for step in steps:
             held_out = step(held_out)
@@ -62,7 +70,7 @@ def calibrated_like(earlier: State, models: Models, state: State, val_data: Any,
     if earlier.fit and len(reading.state.members) > len(earlier.members):  # This pass may be the first to count them.
         reading = reading._replace(state=reading.state.after(earlier))
     options = earlier.calibration.options if earlier.calibration else CalibrationOptions()
-    return with_sections(calibrate(models, reading, options), early_exit)
+    return with_sections(calibrate(models, reading, options), early_exit, earlier.section(ClassPriors))
 
 
 def _exits_early(state: State) -> bool:
@@ -218,7 +226,8 @@ class ProbabilisticEnsemble(nn.Module):
             nll_slack: Widens the posterior until the held-out NLL exceeds temperature scaling's by this share. If
                 None, it may cost 0.25%, and the spread is at most 1. Regression ignores it.
             class_bias: Whether each class or label may get a bias, which can change `labels`. Pass False if the
-                held-out rows' class shares are not those of real use.
+                held-out rows' class shares are not those of real use. If they are exactly balanced and the training
+                rows are not, the training rows' shares are assumed.
             foreign: At least 10 rows of a kind to flag. They set the weights of novelty's signals.
             early_exit: Whether `predict` runs one member first, and the others only on the examples that it finds
                 doubtful or odd. That may cost 1% of NLL on these rows, which need targets. If it would save little, it
@@ -257,8 +266,8 @@ class ProbabilisticEnsemble(nn.Module):
         """Move the probabilities to another mix of the classes. The ensemble must have been calibrated with labels.
 
         Args:
-            data: At least 20 rows to estimate the shares from. They need no labels. They are refused if they are more
-                novel than another mix explains, since the estimate would then do harm.
+            data: At least 20 rows to estimate the shares from. They need no labels. They are refused if their
+                novelty is not what another mix explains, since the estimate would then do harm.
             shares: In place of `data`, one for each column of `probs`, scaled to sum to 1. For multilabel, each label's
                 own rate. A Series or a mapping goes by its keys: the classes' numbers, or their names.
         """
@@ -309,8 +318,8 @@ class ProbabilisticEnsemble(nn.Module):
     def explain(self, rows: Any) -> Any:
         """Return (B, columns): how much of each row's `novelty_score` each column of a table accounts for.
 
-        That is how far the score falls if the cell is replaced by what the rest of its row leads to expect. A cell that
-        makes the score NaN gets infinity. The models run once for each column, so pass only the flagged rows.
+        That is how far the score falls if the cell is replaced by what the rest of its row leads to expect. An
+        unexpected NaN gets infinity. The models run once for each column, so pass only the flagged rows.
 
         Args:
             rows: A DataFrame, which gives a DataFrame, or a 2-D array or tensor, of at most 256 columns.
@@ -350,7 +359,7 @@ class ProbabilisticEnsemble(nn.Module):
     def refine_weights(self, data: Any, *, method: str = "em", prior_rows: float | None = None) -> Self:
         """Choose the mixture weights on held-out rows, in one pass, and recalibrate on them if calibrated.
 
-        Adapted heads stay as they are.
+        Adapted heads stay as they are, and so do shares from `adapt_shares`.
 
         Args:
             data: Labelled rows that the models were not trained on.
@@ -364,7 +373,8 @@ class ProbabilisticEnsemble(nn.Module):
             reading = refine_weights(models, state, data, method, prior_rows)
             if state.calibration is None:
                 return reading.state
-            return with_sections(calibrate(models, reading, state.calibration.options), _exits_early(state))
+            held_out = calibrate(models, reading, state.calibration.options)
+            return with_sections(held_out, _exits_early(state), state.section(ClassPriors))
 
         return self._change(step)
 

@@ -204,7 +204,9 @@ class EnsembleRegressor(RegressorMixin, _Estimator):
     def predict(self, X: Any, return_std: bool = False) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """Return the mean, (rows,) or (rows, outputs), and if `return_std` its deviation with the noise included."""
         out = self._predict(X)
-        mean, deviation = (value.squeeze(1).cpu().double().numpy() for value in (out.mean, out.total.sqrt()))
+        mean, deviation = (
+            value.reshape(len(value), -1).squeeze(1).cpu().double().numpy() for value in (out.mean, out.total.sqrt())
+        )
         return (mean, deviation) if return_std else mean
 
     def __sklearn_tags__(self) -> Any:

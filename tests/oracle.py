@@ -127,7 +127,7 @@ def assert_matches(
     out = pe.predict(inputs)
 
     def rows(values):
-        return values.movedim(axis, -1).flatten(0, -2)
+        return values[:, None] if values.ndim == 1 else values.movedim(axis, -1).flatten(0, -2)
 
     noise = rows(out.aleatoric).double() if task == "regression" else 1.0
     counted = slice(None) if kept is None else kept.flatten()

@@ -404,12 +404,12 @@ def test_refusals_before_a_fit_and_after_the_heads_have_been_learnt():
     assert_same(pe, fitted("regression"), x, 0)
 
 
-def test_rows_that_were_learnt_before_are_pointed_out():
+def test_rows_that_were_learnt_before_are_refused():
     both = tuple(map(torch.cat, zip(draw("classification", 300, 2), draw("classification", 300, 5))))
     for call in (adapted().adapt, adapted().calibrate):
-        with pytest.warns(UserWarning, match="were used to adapt"):
+        with pytest.raises(ValueError, match="already used to adapt"):
             call(both)
-    with pytest.warns(UserWarning, match="also occur in train_data"):
+    with pytest.raises(ValueError, match="also occur in train_data"):
         fitted().adapt(draw("classification", 600, 0, new=False))
 
 
@@ -442,7 +442,7 @@ def test_a_class_that_is_absent_is_not_unlearnt(task, calibrated):
 def test_a_row_with_a_wild_input_is_left_out():
     model, old, x = nn.Linear(6, 3), draw("classification", 100, 0, new=False), X.clone()
     x[0, 1] = -9999
-    with pytest.warns(UserWarning, match="Left out 1 of the rows"):
+    with pytest.warns(UserWarning, match="Left out 1 of 100 rows"):
         pe = wrap(model, old).adapt((x, Y))
     assert_same(pe, wrap(model, old).adapt((X[1:], Y[1:])), X, 1e-2)
 

@@ -97,12 +97,11 @@ def test_too_few_rows_are_refused():
         case.wrap().calibrate(case.val, nll_slack=-1)
 
 
-def test_training_rows_as_held_out_rows_warn():
+def test_training_rows_as_held_out_rows_are_refused():
     data = TensorDataset(*rows("classification", 20_000, 0))
     pe = ProbabilisticEnsemble.from_models(mlp(), data.tensors)
-    with pytest.warns(UserWarning, match="also occur in train_data") as caught:
+    with pytest.raises(ValueError, match="also occur in train_data"):
         pe.calibrate(DataLoader(Subset(data, range(500, 800)), batch_size=17, shuffle=True))
-    assert caught[0].filename == __file__
 
 
 def test_rows_that_repeat_by_nature_do_not_warn():
@@ -228,9 +227,9 @@ def test_later_calibrations_keep_what_the_user_asked_for():
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
-def test_targets_of_other_rows_warn(task):
+def test_targets_of_other_rows_are_refused(task):
     case = problem(task)
-    with pytest.warns(UserWarning, match="do not seem to match the rows"):
+    with pytest.raises(ValueError, match="do not match the rows"):
         case.wrap().calibrate((case.val[0], case.val[1].flip(0)))
 
 

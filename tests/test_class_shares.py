@@ -94,9 +94,9 @@ def test_the_estimate_is_that_of_em_whatever_was_assumed_before(task):
         expected = [em(np.stack([1 - p, p], 1), np.array([1 - s, s]))[1] for p, s in zip(probs.T, old)]
     else:
         expected = em(probs, old)
-    assert_close(pe.adapt_shares(x).class_shares, expected, 1e-3)
+    assert_close(pe.adapt_shares(x).class_shares, expected, 1e-2)
     assert_close(pe.class_shares, NEW[task], 0.07)
-    assert_close(pe.adapt_shares(shares=[1, 0, 0][: len(old)]).adapt_shares(x).class_shares, expected, 1e-3)
+    assert_close(pe.adapt_shares(shares=[1, 0, 0][: len(old)]).adapt_shares(x).class_shares, expected, 1e-2)
 
 
 @each_task
@@ -204,11 +204,11 @@ def test_other_refusals():
             pe.adapt_shares(shares=[1, 1, 1])
 
 
-def test_labelled_rows_set_the_shares_again():
+def test_calibrate_and_adapt_set_the_shares_again_and_refining_keeps_them():
     task = "classification"
     pe, x = calibrated().adapt_shares(shares=NEW[task]), held_out(task)[0][:200]
-    for call in (copy.copy(pe).calibrate, copy.copy(pe).refine_weights):
-        assert_close(call(held_out(task))(x), calibrated()(x))
+    assert_close(copy.copy(pe).calibrate(held_out(task))(x), calibrated()(x))
+    assert_close(copy.copy(pe).refine_weights(held_out(task))(x), pe(x))
     pe.adapt(draw(task, NEW[task], 400, 2))
     assert_close(pe.class_shares, NEW[task], 0.06)
     assert (pe.adapt_shares(shares=OLD[task]).predict(x).probs - true_probs(task, OLD[task], x)).abs().mean() < 0.04

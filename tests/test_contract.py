@@ -151,7 +151,7 @@ def test_a_nan_spoils_its_own_row_alone(task, structure):
     x[2, 1] = torch.nan
     out = pe.predict(x)
     for name in ("mean" if task == "regression" else "probs", "total", "epistemic", "aleatoric", "novelty"):
-        assert getattr(out, name)[2].isnan().all()
+        assert out.novelty[2] == 1 if name == "novelty" else getattr(out, name)[2].isnan().all()
         assert_close(getattr(out, name)[[0, 1, 3, 4]], getattr(clean, name)[[0, 1, 3, 4]])
     assert task == "regression" or (out.labels[2] == -1).all()
 

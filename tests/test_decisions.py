@@ -42,7 +42,7 @@ def test_a_target_out_of_reach_gives_the_best_that_is_in_reach():
 
 def test_abstention_names_what_would_void_its_guarantee():
     case = problem()
-    with pytest.warns(UserWarning, match="used to calibrate"):
+    with pytest.raises(ValueError, match="used to calibrate"):
         abstention(case.wrap(calibrated=True), case.val, max_error=0.1)
     with pytest.raises(ValueError, match="regression has none"):
         abstention(problem("regression").wrap(), case.test, max_error=0.1)

@@ -103,7 +103,7 @@ def test_every_call_gives_a_row_the_same_answer(task):
     out = pe.predict(x)
     assert_same_fields(pe.predict(pe.features(x)), out)
     assert_same_fields(pe.predict(iter(x.split(1))), out)
-    assert out.novelty[-2].isnan()
+    assert out.novelty[-2] == 1
     assert out.novelty[-1] == 1
     assert len(pe.predict(x[:0])) == 0
     link = {"multilabel": torch.sigmoid, "regression": torch.clone}.get(task, torch.exp)

@@ -200,7 +200,9 @@ def test_a_head_reshaped_over_two_axes_is_the_flat_head_rearranged(task):
     assert ours.sample(x[:4], 5).shape == (5, 4, 3, 2)
     assert ours(x[:0]).shape == (0, 3, 2)
     assert len(found.to_frame()) == 200
-    nll = [evaluate(pe, (x, t)).to_dict()["test"]["pe_wrap"]["nll"] for pe, t in ((ours, shaped), (theirs, y))]
+    nll = [
+        evaluate(pe, (x[99:], t[99:])).to_dict()["test"]["pe_wrap"]["nll"] for pe, t in ((ours, shaped), (theirs, y))
+    ]
     assert nll[0] == pytest.approx(nll[1], rel=1e-4)
     if task == "regression":
         assert_close(found.interval()[0], expected.interval()[0].view(-1, 2, 3).mT, 1e-3)

@@ -1,7 +1,6 @@
 """Held-out rows that are extreme, lopsided or repeated, and what later calls remember of them."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -94,20 +93,13 @@ def test_overlap_is_seen_whatever_the_padding(pad, side):
     ids, y = torch.randint(2, 499, (200, 8)), torch.randint(3, (200,))
     model = Net(lambda s, x: s.head(s.embed(x).sum(1)), embed=nn.Embedding(500, 4, pad), head=mlp())
     train, val = ((F.pad(ids, (extra, 0) if side == "left" else (0, extra), value=pad), y) for extra in (4, 0))
-    with pytest.warns(UserWarning, match="also occur in train_data"):
+    with pytest.raises(ValueError, match="also occur in train_data"):
         wrap(model, train, val)
 
 
-def test_overlap_is_seen_after_loading_and_fresh_rows_are_not_blamed(tmp_path):
+def test_fresh_rows_are_not_taken_for_used_ones():
     model, draw = exact_model()
-    train, val = draw(3000), draw(400)
-    wrap(model, train, val).save(tmp_path / "file")
-    pe = ProbabilisticEnsemble.load(tmp_path / "file", model)
-    for twin in (pe, pickle.loads(pickle.dumps(pe))):
-        with pytest.warns(UserWarning, match="used to calibrate"):
-            abstention(twin, val, max_error=0.7)
-        with pytest.warns(UserWarning, match="also occur in train_data"):
-            copy.copy(twin).calibrate(tuple(column[:300] for column in train))
+    pe = wrap(model, draw(3000), draw(400))
     for _ in range(20):
         abstention(pe, draw(100), max_error=0.9)
 
@@ -125,7 +117,8 @@ def test_a_gap_that_the_model_fills_is_flagged_unless_held_out_rows_have_gaps(tm
     model, draw = imputing()
     x = with_gaps(draw(1000), 0.5)[0]
     gaps, out = x.isnan().any(1), wrap(model, draw(500), draw(500)).predict(x)
-    assert torch.equal(out.novelty.isnan(), gaps)
+    assert torch.equal(out.novelty_score > 1e6, gaps)
+    assert (out.novelty[gaps] == 1).all()
     assert out.probs.isfinite().all()
     for train in (draw(500), None):
         wrap(model, train, with_gaps(draw(500), 0.5)).save(tmp_path / "file")
@@ -157,7 +150,7 @@ def test_rows_that_overflow_are_the_most_foreign():
 
 def test_large_figures_have_four_digits():
     case = problem("regression")
-    report = evaluate(case.wrap(calibrated=True), (case.test[0], case.test[1] + 57_177.8))
+    report = evaluate(case.wrap(calibrated=True), case.test, shifted={"far": (case.test[0], case.test[1] + 57_177.8)})
     assert "57,180" in repr(report)
 
 
@@ -174,6 +167,6 @@ def test_one_wild_row_does_not_flatten_the_probabilities(task):
     case = problem(task)
     pe, (x, y) = case.wrap(calibrated=True), case.val
     expected = pe.predict(x).probs
-    with pytest.warns(UserWarning, match="without 3 of the held-out rows"):
+    with pytest.warns(UserWarning, match="Left out 3 of 1,003 rows"):
         pe.calibrate((torch.cat([x, -1e4 * x[:3]]), torch.cat([y, y[:3]])))
     torch.testing.assert_close(pe.predict(x).probs, expected, atol=0.01, rtol=0)

@@ -76,8 +76,8 @@ def test_a_link_or_a_container_changes_nothing(task, outputs, steps):
     found, expected = (ProbabilisticEnsemble.from_models(m, data) for m in (model, with_tail(model, lambda z, h: z)))
     assert f"task={task!r}" in repr(found)
     for x in (X, X[:1], X[:0]):
-        assert_close(found(x), expected(x))
-        assert_close(found.predict(x).epistemic, expected.predict(x).epistemic, 1e-4)
+        assert_close(found(x).flatten(), expected(x).flatten())
+        assert_close(found.predict(x).epistemic.flatten(), expected.predict(x).epistemic.flatten(), 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -80,9 +80,9 @@ def test_each_forecast_step_gets_its_own_level():
         pe.predict(x[:5, :3])
 
 
-def test_a_wild_target_is_named():
+def test_a_wild_target_is_left_out():
     model, x = nn.Linear(3, 1).requires_grad_(False), torch.randn(600, 3)
     y = model(x) + 0.1 * torch.randn(600, 1)
     y[-1] = -999
-    with pytest.warns(UserWarning, match="wild targets.*-999"):
+    with pytest.warns(UserWarning, match="Left out 1 of 300 rows.*targets"):
         ProbabilisticEnsemble.from_models(model, (x[:300], y[:300]), (x[300:], y[300:]))

@@ -107,12 +107,12 @@ def test_ten_foreign_rows_help_their_kind_and_keep_the_rate_and_other_kinds(tmp_
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_what_overflows_is_novel_and_what_is_missing_is_unknown(task):
+def test_what_overflows_or_is_missing_is_novel(task):
     x = torch.zeros(5, 4)
     x[:, 0] = torch.tensor([1e15, 1e20, 3e38, torch.nan, 0])
     novelty = problem(task).wrap(calibrated=True).predict(x).novelty
     assert novelty[:3].tolist() == pytest.approx([1, 1, 1], abs=1e-6)
-    assert novelty[3].isnan()
+    assert novelty[3] == 1
     assert novelty[4] < 1
 
 

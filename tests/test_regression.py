@@ -82,7 +82,7 @@ def test_held_out_rows_give_each_output_its_noise_and_its_coverage():
 def test_a_column_and_a_vector_never_broadcast(flat_output, flat_target):
     model, (x, y) = Tailed(lambda z, h: z[:, 0] if flat_output else z, 1), rows("regression", 30, 0)
     out = wrap(model, (x, y[:, 0] if flat_target else y[:, :1])).predict(x)
-    assert_close(out.aleatoric, (model(x).flatten() - y[:, 0]).square().mean().expand(30, 1))
+    assert_close(out.aleatoric, (model(x).flatten() - y[:, 0]).square().mean().expand_as(model(x)))
 
 
 def test_a_perfect_fit_stays_finite():
@@ -124,7 +124,7 @@ def test_held_out_rows_rescale_a_predicted_variance(structure):
     model.load_state_dict({"weight": torch.tensor([[0.0, 1.0]]), "bias": torch.zeros(1)})
     x = torch.randn(9, 2)
     out = wrap(model, data(500), data(4000), variance="std", structure=structure).predict(x)
-    assert_close(out.aleatoric.sqrt(), 0.1 + x[:, :1].abs(), 5e-2)
+    assert_close(out.aleatoric.sqrt(), 0.1 + x[:, 0].abs(), 5e-2)
 
 
 def test_a_variance_that_is_missing_or_negative_is_refused():

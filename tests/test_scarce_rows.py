@@ -72,7 +72,7 @@ def test_an_ensemble_without_training_rows_can_grow_and_be_reweighted():
 
 def test_the_same_rows_twice_are_told_what_to_do():
     case = problem()
-    with pytest.warns(UserWarning, match="pass them as val_data alone"):
+    with pytest.raises(ValueError, match="as val_data alone"):
         wrap(case.models, case.val, case.val)
 
 

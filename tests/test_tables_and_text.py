@@ -237,10 +237,10 @@ def test_targets_that_could_be_another_heads_or_values_are_asked_about():
         wrap(regressor, (X, (X[:, 0] > 0).float()))
 
 
-def test_the_overlap_warning_survives_a_sampler_and_a_change_of_type():
+def test_the_check_for_training_rows_survives_a_sampler_and_a_change_of_type():
     x, y = rows("classification", 1000, 0)
     loader = DataLoader(TensorDataset(x, y), 64, sampler=WeightedRandomSampler(1 + 3 * y, 1000))
-    with pytest.warns(UserWarning, match="also occur in train_data"):
+    with pytest.raises(ValueError, match="also occur in train_data"):
         wrap(mlp(), loader, (x[:200].double().numpy(), y[:200]))
     held_out = torch.arange(1000) % 2 == 0
     pe = wrap(mlp(), [(x, y.masked_fill(held_out, -100))], [(x, y.masked_fill(~held_out, -100))])
@@ -440,7 +440,7 @@ def test_named_labels_follow_their_categories(sharp):
         found, expected = (wrap(net, val_data=(inputs, y), batch_size=16, **options) for y in (names, Y))
         assert_close(found(inputs), expected(inputs))
         with pytest.raises(ValueError, match=r"categories \['bad', 'good'\], which are not one for each class"):
-            found.calibrate((inputs, names.astype(str).replace("so-so", "bad").astype("category")))
+            expected.calibrate((inputs, names.astype(str).replace("so-so", "bad").astype("category")))
     model.config.id2label = dict(enumerate(NAMES))
     by_config = wrap(model, val_data=(texts, names.astype(str).astype("category")), batch_size=16, **options)
     assert_close(by_config(texts), expected(texts))

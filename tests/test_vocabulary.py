@@ -165,9 +165,9 @@ def test_adapting_learns_a_new_favourite():
     assert after < 0.8 * before
 
 
-def test_labels_of_other_positions_are_pointed_out():
+def test_labels_of_other_positions_are_refused():
     model, _, (x, y), _ = over_confident()
-    with pytest.warns(UserWarning, match="labels do not seem to match the positions"):
+    with pytest.raises(ValueError, match="labels do not match the positions"):
         ProbabilisticEnsemble.from_models(model, val_data=(x[:60], y[:60].roll(1, 1)))
 
 

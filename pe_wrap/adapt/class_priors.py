@@ -11,6 +11,7 @@ from ..base import checks
 from ..base.fields import Fields
 from ..base.settings import computing, without_autocast
 from ..calibration.predictive import Predictive
+from ..calibration.sets import label_counts
 from ..data.targets import categories_of
 from ..extract.models import Models
 from ..passes.held_out import HeldOut, read_unlabelled
@@ -20,8 +21,12 @@ from ..passes.state import Section, State
 _SMALLEST = 1e-9
 """What a share of 0 counts as, so that the class can come back."""
 _ROUNDS = 500
+_UNEVEN = 0.2
+"""How far the training rows' shares must be from equal ones, summed over the classes, to be worth keeping."""
 _BAR = 3.0
-"""The standard errors by which rows must be more novel than their classes explain, to be refused."""
+"""The standard errors by which the rows' novelty must differ from what their classes explain, to be refused."""
+_HARMLESS = 0.04
+"""A further difference of the mean rank, since two sets of one kind are seldom drawn quite alike."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,22 @@ class ClassPriors(Section):
     """The mean probabilities on those rows."""
     assumed: Annotated[Tensor, "columns"]
     """The same, until `adapt_shares` moves them."""
-    novelty: Annotated[Tensor, "columns"]
-    """The mean rank of the rows with each class or label."""
+    novelty: Annotated[Tensor, "columns ?"]
+    """The mean `_ranks` of the rows with each class or label."""
     rows: Annotated[Tensor, "columns"]
     """How many independent rows those were: none, once rows without labels have set the ranks."""
+    from_training: bool = False
+    """Whether the assumed shares are the training rows', since the held-out rows were balanced by design."""
+
+    @property
+    def ratios(self) -> Tensor:
+        """How many times as common each class is assumed to be as it was among the held-out rows."""
+        return self.assumed / self.held_out
 
     def notes(self, state: State) -> Iterable[str]:
-        return () if self.assumed.equal(self.held_out) else [f"class shares {listed(self.assumed, '.2f')}"]
+        if not self.assumed.equal(self.held_out):
+            source = " as in training, since the held-out rows are balanced" if self.from_training else ""
+            yield f"class shares {listed(self.assumed, '.2f')}{source}"
 
 
 def fit_class_priors(held_out: HeldOut) -> HeldOut:
@@ -49,11 +63,45 @@ def fit_class_priors(held_out: HeldOut) -> HeldOut:
         return held_out.with_section(earlier and replace(earlier, rows=0 * earlier.rows))
     targets = targets.double()
     targets = torch.cat([1 - targets, targets], dim=1) if likelihood.name == "binary" else targets.nan_to_num()
-    probs, ranks, rows = fields.probs, fields.novelty, targets.sum(0)
+    probs, ranks, rows = fields.probs, _ranks(fields), targets.sum(0)
+    sets = [fold.rows for fold in held_out.reading.folds]
+    totals, count = probs.sum(0), len(probs)
+    if held_out.labelled and held_out.labelled.row_weights is not None:  # A sample says little of a rare class.
+        labels, count = label_counts(sets)
+        totals = _by_class(labels, count)
     # One imagined row for each class keeps those that the rows happen to lack from seeming impossible.
-    shares = (probs.sum(0) + 1) / (len(probs) + (probs.shape[1] if likelihood.coupled else 2))
-    novelty = (ranks @ targets + 1e-3 * ranks.mean()) / (rows + 1e-3)
+    shares = (totals + 1) / (count + (probs.shape[1] if likelihood.coupled else 2))
+    novelty = (targets.T @ ranks + 1e-3 * ranks.mean(0)) / (rows[:, None] + 1e-3)
     return held_out.with_section(ClassPriors(shares, shares, novelty, rows * min(1, independent / len(ranks))))
+
+
+def _ranks(fields: Fields) -> Tensor:
+    """Return `novelty` and then each signal. A shift can raise some and lower others, and so leave their sum alone."""
+    return torch.cat([fields.novelty[:, None], fields.signals], dim=1).cpu().double()
+
+
+def keep_class_priors(held_out: HeldOut, moved: ClassPriors | None) -> HeldOut:
+    """Move a new calibration to shares that had been `moved`, or from balanced held-out rows to the training rows'."""
+    state, trained = held_out.state, held_out.state.fitted
+    if held_out.answers.targets is None or not (state.section(ClassPriors) and state.applied.options.class_bias):
+        return held_out
+    if moved and not moved.assumed.equal(moved.held_out):
+        return held_out._replace(state=_moved(state, moved.assumed, moved.from_training))
+    # Folds stand in for training rows, or hold new rows that the heads have learnt from.
+    if trained.label_counts is None or trained.cross_fitted or state.has_changed_heads or _is_multilabel(state):
+        return held_out
+    counts = _by_class(*label_counts([fold.rows for fold in held_out.reading.folds]))
+    is_balanced = counts.min() >= 5 and (counts - counts.mean()).abs().max() <= max(0.5, 0.005 * float(counts.mean()))
+    before = _by_class(trained.label_counts, trained.labelled_rows) + 1
+    shares = before / before.sum()
+    if is_balanced and not state.applied.options.usual_shares and (shares - shares.mean()).abs().sum() > _UNEVEN:
+        return held_out._replace(state=_moved(state, shares, from_training=True))
+    return held_out
+
+
+def _by_class(counts: Tensor, rows: int) -> Tensor:
+    """One logit has two columns."""
+    return torch.cat([rows - counts, counts]) if len(counts) == 1 else counts
 
 
 def class_shares(state: State) -> Tensor:
@@ -69,17 +117,17 @@ def adapt_shares(models: Models, state: State, data: Any, shares: Any) -> State:
     if data is None:
         return _moved(state, _checked(state, _in_order(models, state, shares)))
     # The probabilities were calibrated, and novelty ranked, under the held-out rows' shares.
-    return _moved(state, _estimated(models, _moved(state, priors.held_out), data))
+    return _moved(state, _estimated(models, _moved(state, priors.held_out), data, priors.assumed))
 
 
-def _moved(state: State, shares: Tensor) -> State:
+def _moved(state: State, shares: Tensor, from_training: bool = False) -> State:
     """Change the bias by the log of the new shares over the assumed ones."""
     likelihood, priors, calibration = state.fitted.likelihood, _priors(state), state.applied
     new = shares.clamp(_SMALLEST, 1 - _SMALLEST)
     step = new.logit() - priors.assumed.logit() if _is_multilabel(state) else new.log() - priors.assumed.log()
     step = step.diff() if likelihood.name == "binary" else step
     moved = replace(state, calibration=replace(calibration, scaling=calibration.scaling.shifted(step)))
-    return moved.with_section(replace(priors, assumed=new))
+    return moved.with_section(replace(priors, assumed=new, from_training=from_training))
 
 
 def _is_multilabel(state: State) -> bool:
@@ -133,7 +181,8 @@ def _checked(state: State, shares: Any) -> Tensor:
     return found if separate else found / found.sum()
 
 
-def _estimated(models: Models, state: State, data: Any) -> Tensor:
+def _estimated(models: Models, state: State, data: Any, present: Tensor) -> Tensor:
+    """Estimate the shares, and stay the nearer to the `present` ones the less the rows speak against them."""
     priors, separate = _priors(state), _is_multilabel(state)
     if not priors.rows.any():
         raise RuntimeError(
@@ -144,35 +193,53 @@ def _estimated(models: Models, state: State, data: Any) -> Tensor:
     with computing(), without_autocast(models.device):
         predictive = Predictive(sample.mixture, state.weights, state.applied)
         fields = Fields.joined(predictive.summarise(moments) for _, moments in predictive.split(sample.moments))
-    probs, novelty = fields.probs.cpu().double(), fields.novelty.cpu().double()
+    probs, means = fields.probs.cpu().double(), _ranks(fields).mean(0)[: priors.novelty.shape[1]]
+    independent = len(sample.lengths) or len(probs)
     # A label is a pair of classes. The last axis holds the classes that exclude each other.
-    probs, assumed = (torch.stack([1 - t, t], dim=-1) if separate else t[..., None, :] for t in (probs, priors.assumed))
-    likelihoods, found, classes = probs / assumed, assumed, assumed.shape[-1]
+    probs, assumed, start = (
+        torch.stack([1 - own, own], dim=-1) if separate else own[..., None, :]
+        for own in (probs, priors.assumed, present)
+    )
+    likelihoods, classes = probs / assumed, assumed.shape[-1]
+
+    def log_likelihood(shares: Tensor) -> Tensor:
+        return torch.einsum("bgc,gc->bg", likelihoods, shares).log().sum(0)
+
+    # Present shares that suit the rows worse than the held-out rows' own are no place to start from.
+    found = start = torch.where((log_likelihood(start) > log_likelihood(assumed))[:, None], start, assumed)
     for _ in range(_ROUNDS):
         totals = found * torch.einsum("bgc,bg->gc", likelihoods, 1 / torch.einsum("bgc,gc->bg", likelihoods, found))
-        before, found = found, (totals + 1) / (len(probs) + classes)  # The prior is worth one row a class.
+        # The prior is worth one row a class. A little of it is even, so that a class can come back from 0.
+        before, found = found, (totals + 0.9 * classes * start + 0.1) / (len(probs) + classes)
         if (found - before).abs().max() < 1e-6:
             break
+    # Without a change, twice the gain in log-likelihood is about χ² with a degree for each free share.
+    gains = 2 * (log_likelihood(found) - log_likelihood(start)) * min(1, independent / len(probs))
+    by_chance = classes - 1 + 2 * (2 * (classes - 1)) ** 0.5
+    found = torch.lerp(start, found, (1 - (by_chance / gains.clamp(min=by_chance)).square())[:, None])
     shares = found[:, 1] if separate else found[0]
 
     expected, noise = _usual_novelty(priors, shares, separate)
     # A rank has the variance 1/12. The positions of one example are not independent.
-    error = ((noise + 1 / (len(sample.lengths) or len(probs))) / 12) ** 0.5
-    if (mean := float(novelty.mean())) > expected + max(_BAR * error, 0.03):
+    error = ((noise + 1 / independent) / 12) ** 0.5
+    worst = int((means - expected).abs().argmax())
+    if abs(means[worst] - expected[worst]) > _BAR * error + _HARMLESS:
+        assert state.applied.detector is not None
+        name = ("novelty", *state.applied.detector.names)[worst]
         raise ValueError(
-            f"These rows have a mean novelty of {mean:.2f}, where a change of the classes' shares alone would give "
-            f"about {expected:.2f}. So the inputs have shifted too, and an estimate of the shares would do harm. Label "
-            "some rows and call adapt, or pass shares= if you know them."
+            f"These rows have a mean {name} of {means[worst]:.2f}, where a change of the classes' shares alone would "
+            f"give about {expected[worst]:.2f}. So the inputs have shifted too, and an estimate of the shares would do "
+            "harm. Label some rows and call adapt, or pass shares= if you know them."
         )
     return shares
 
 
-def _usual_novelty(priors: ClassPriors, shares: Tensor, separate: bool) -> tuple[float, float]:
-    """Return the mean rank of held-out rows mixed in these shares, and its variance over that of one rank."""
+def _usual_novelty(priors: ClassPriors, shares: Tensor, separate: bool) -> tuple[Tensor, float]:
+    """Return the mean ranks of held-out rows mixed in these shares, and their variance over that of one rank."""
     rows = priors.rows.clamp(min=1)
     if not separate:
-        return float(shares @ priors.novelty), float((shares.square() / rows).sum())
+        return shares @ priors.novelty, float((shares.square() / rows).sum())
     # All rows have the mean rank ½, and each label's change is taken to add its own effect.
     weights = (shares - priors.held_out) / (1 - priors.held_out)
     noise = (weights.square() * (1 - priors.held_out) / rows).sum() + priors.held_out.sum() / rows.sum()
-    return 0.5 + float(weights @ (priors.novelty - 0.5)), float(noise)
+    return 0.5 + weights @ (priors.novelty - 0.5), float(noise)

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.checks import warn
-from ..base.rows import ALL, are_outliers
+from ..base.rows import ALL
 from ..base.settings import CPU, computing, without_autocast
-from ..base.table import FeatureTable, MemberFeatures
+from ..base.table import FeatureTable
 from ..calibration.records import Scaling
-from ..calibration.sample import CalibrationSet
+from ..calibration.sets import CalibrationSet
 from ..data.overlap import RowSketch
 from ..extract.models import Models
 from ..extract.tables import extract
@@ -22,8 +21,8 @@ from ..laplace.mixture import Moments
 from ..laplace.vocabulary import MOST_DENSE
 from ..ood.density import layer_pieces
 from ..passes.folds import FOLDS, Split, fold_set, out_of_fold, whole_examples
-from ..passes.held_out import MIN_ROWS, HeldOut, Reading, calibrate, warn_of_overlap
-from ..passes.state import MemberFit, Section, State
+from ..passes.held_out import MIN_ROWS, HeldOut, Reading, calibrate, started
+from ..passes.state import CALIBRATE, CROSS_FIT, MemberFit, Section, State
 from .head_change import NewRows, fit_changes
 
 _MOST_ROWS, _FEWEST_ROWS, _ROW_ENTRIES = 20_000, 5_000, 2**23
@@ -32,8 +31,6 @@ _JUDGES = 1000
 """Once so many examples have been predicted from the others, no further fifth is."""
 _OLD_PER_NEW = 4
 """In the density the old rows count at most so much for each new one, or else new rows would stay far from them."""
-_OUTLIER = 10
-"""A row is left out if its φ is so many times as long as the 98th percentile."""
 
 
 @dataclass(frozen=True)
@@ -73,33 +70,34 @@ def adapt(models: Models, state: State, data: Any) -> HeldOut:
             f"adapt takes a vocabulary of at most {MOST_DENSE:,} classes; got {state.first_head.outputs:,}. "
             "Call calibrate on rows of the new kind, or fine-tune the model and wrap it again."
         )
-    sketch, seed, batches = RowSketch(), state.options.seed, models.batches(state.spec, data, "data")
-    with extract(models, state.spec, batches, labelled=True, everyone=True, sketch=sketch) as stream:
-        tables = whole_examples(stream, seed, models.processes)
-    sketch.merge(models.processes.gather)
-    examples, count = sum(len(table.examples) for table in tables), sum(len(table.rows) for table in tables)
-    if examples < FOLDS or count < MIN_ROWS:
-        raise ValueError(
-            f"data has {count} labelled rows in {examples} examples, and adapting needs at least {MIN_ROWS} in "
-            f"{FOLDS}; a few hundred are better. If it is an iterator, it may have been used up."
-        )
+    sketch, seed, known = RowSketch(), state.options.seed, state.options.columns
+    with computing():
+        state, batches, *_ = started(models, state, data, "data")
+        with extract(models, state.spec, batches, labelled=True, everyone=True, sketch=sketch) as stream:
+            tables = whole_examples(stream, seed, models.processes)
+        sketch.merge(models.processes.gather)
+        examples, count = _counted(tables)
+        state.fitted.refuse_used(sketch, "data", allowed=[CALIBRATE, CROSS_FIT])
+        mixture = state.mixture(models.device, state.fitted.likelihood.prior_factor)
+        # Names that are new must mean what the outputs mean, or their order would be learnt as a change of meaning.
+        gate = state.gate("data", mixture, learns=state.options.columns.classes == known.classes)
+        with without_autocast(CPU), without_autocast(models.device):
+            (tables,) = gate.admitted(tables)
 
     generator, before = torch.Generator().manual_seed(seed), state.applied
     judged = min(FOLDS, math.ceil(FOLDS * _JUDGES / examples))
     with models.processes.together(), computing(), without_autocast(CPU), without_autocast(models.device):
-        split = Split.of(_without_outliers(tables), generator, bool(sketch.varied))
+        split = Split.of(tables, generator, bool(sketch.varied))
         rows, folds_of_rows = _learnt_from(state, split, count, generator)
         used = folds_of_rows != torch.tensor([*range(judged), -1])[:, None]  # The last fit uses all, and is kept.
         *siblings, final = _fitted(state, rows, used)
         folds = out_of_fold(split, siblings, models.device)
-        mixture = state.mixture(models.device, state.fitted.likelihood.prior_factor)
         unadapted = fold_set(mixture, split.where(lambda fold: fold < judged), seed, share=1 / FOLDS)
         assert unadapted is not None
 
     # The heads' change holds any bias that the rows call for. A second one would unlearn a label that they lack.
     options, kept = replace(before.options, class_bias=False), before.scaling if before.labelled else None
     held_out = calibrate(models, Reading(final, folds, shaped="mixture"), options, kept=kept)
-    warn_of_overlap(sketch, state, "data", changed_heads=True)
     after = replace(held_out.state.applied, options=before.options)
     earlier = state.section(Adaptation)
     with without_autocast(CPU):
@@ -112,21 +110,15 @@ def adapt(models: Models, state: State, data: Any) -> HeldOut:
     return held_out._replace(state=adapted).with_section(adaptation)
 
 
-def _without_outliers(tables: Sequence[FeatureTable]) -> Sequence[FeatureTable]:
-    """One row with a code such as −9999 among its inputs would outweigh all others."""
-
-    def lengths_in(member: MemberFeatures, rows: Tensor) -> Tensor:
-        return torch.cat([member.phi(some, torch.float64, CPU).norm(dim=1) for some in rows.split(4096)])
-
-    lengths = [torch.stack([lengths_in(member, table.rows) for member in table.members], dim=1) for table in tables]
-    outliers = are_outliers(torch.cat(lengths), _OUTLIER)
-    if outliers.any():
-        warn(
-            f"Left out {int(outliers.sum()):,} of the rows of data, whose features are over {_OUTLIER} times as large "
-            "as the others'. Check their inputs for slips, and for codes of missing values."
+def _counted(tables: Sequence[FeatureTable]) -> tuple[int, int]:
+    """Return the numbers of labelled examples and rows, or refuse too few."""
+    examples, count = sum(len(table.examples) for table in tables), sum(len(table.rows) for table in tables)
+    if examples < FOLDS or count < MIN_ROWS:
+        raise ValueError(
+            f"data has {count} labelled rows in {examples} examples, and adapting needs at least {MIN_ROWS} in "
+            f"{FOLDS}; a few hundred are better. If it is an iterator, it may have been used up."
         )
-    parts = zip(tables, outliers.split([len(own) for own in lengths]), strict=True)
-    return [table._replace(mask=table.counted.masked_scatter(table.counted, ~own)) for table, own in parts]
+    return examples, count
 
 
 def _learnt_from(state: State, split: Split, count: int, generator: torch.Generator) -> tuple[FeatureTable, Tensor]:

@@ -47,6 +47,15 @@ class Fields(NamedTuple):
         """Return those that it has, by name."""
         return {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
 
+    def public(self, axis: int | None) -> dict[str, Tensor]:
+        """Return those that users see. If a regression's output has no `axis` of outputs, nor have its results."""
+        found = {name: value for name, value in self.present().items() if name in PUBLIC}
+        if axis is None and self.mean is not None:
+            found |= {
+                name: found[name][..., 0] for name in ("mean", "total", "aleatoric", "epistemic") if name in found
+            }
+        return found
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Fields:
         """Apply a function to each that it has."""
         return Fields(*[_ABSENT if value is None else function(value) for value in self])

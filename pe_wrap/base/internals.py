@@ -1,7 +1,7 @@
 """Every private name of torch that the package reads. A test says which one a new release has moved."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,6 +58,11 @@ def without_innermost_mode(function: Callable[[Any], Any], argument: Any) -> Any
         return function(argument)
     finally:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def edit_counts(tensors: Iterable[Tensor]) -> list[int]:
+    """Return how often autograd has seen each tensor changed in place."""
+    return [tensor._version for tensor in tensors]
 
 
 def is_vmapped(tensor: Tensor) -> bool:

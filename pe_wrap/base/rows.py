@@ -123,12 +123,6 @@ def first_copies(points: Tensor) -> Tensor:
     return firsts[runs]
 
 
-def are_outliers(sizes: Tensor, factor: float) -> Tensor:
-    """Mark the rows of (rows, K) `sizes` in which one is over so many times its column's 98th percentile."""
-    usual = sizes.kthvalue(max(1, int(0.98 * len(sizes))), dim=0).values
-    return ((sizes > factor * usual) & (usual > 0)).any(1)
-
-
 def stack(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
     """Stack fitted tensors in the type and on the device of `like`."""
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]

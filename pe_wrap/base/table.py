@@ -185,8 +185,8 @@ class FeatureTable(NamedTuple):
     """Some examples as the members saw them, with their targets. `extract` yields one for each batch."""
 
     members: Sequence[MemberFeatures]
-    missing: Tensor | None = None
-    """(examples,): whose inputs hold NaN."""
+    input_norms: Tensor | None = None
+    """(examples,): the length of each one's inputs that are floats, which is NaN if they hold NaN."""
     columns: Tensor | None = None
     """(rows, W): the inputs, if they are a table with one result a row."""
     targets: Tensor | None = None
@@ -195,6 +195,8 @@ class FeatureTable(NamedTuple):
     """(examples, positions), on the CPU: which rows count. None means all."""
     origins: Tensor | None = None
     """(rows, 2): the `places` that the rows had, if they were taken out of their examples."""
+    priorities: Tensor | None = None
+    """(rows,), on the CPU: if given, a sample keeps each row with a chance in proportion to its own."""
     where: str = "the data"
     """What a message calls it."""
 
@@ -207,6 +209,11 @@ class FeatureTable(NamedTuple):
     def size(self) -> int:
         """The number of rows, whether they count or not."""
         return self.members[0].logits.shape[0]
+
+    @property
+    def missing(self) -> Tensor | None:
+        """(examples,): whose inputs hold NaN."""
+        return None if self.input_norms is None else self.input_norms.isnan()
 
     @property
     def has_positions(self) -> bool:
@@ -256,11 +263,12 @@ class FeatureTable(NamedTuple):
         rows = self.layout.by_example(torch.arange(self.size))[examples].flatten()
         return self._replace(
             members=[member.of_examples(len(examples), rows) for member in self.members],
-            missing=_taken(self.missing, examples),
+            input_norms=_taken(self.input_norms, examples),
             columns=_taken(self.columns, rows),
             targets=_taken(self.targets, rows),
             mask=_taken(self.mask, examples),
             origins=_taken(self.origins, rows),
+            priorities=_taken(self.priorities, rows),
         )
 
     def of_rows(self, rows: Tensor) -> FeatureTable:
@@ -268,10 +276,11 @@ class FeatureTable(NamedTuple):
         examples = rows // math.prod(self.layout.positions[1:])
         return FeatureTable(
             members=tuple(member.of_rows(rows) for member in self.members),
-            missing=torch.zeros(len(rows), dtype=torch.bool) if self.missing is None else take(self.missing, examples),
+            input_norms=torch.zeros(len(rows)) if self.input_norms is None else take(self.input_norms, examples),
             columns=_taken(self.columns, rows),
             targets=_taken(self.targets, rows),
             origins=self.places(rows),
+            priorities=_taken(self.priorities, rows),
         )
 
     def counting(self, examples: Tensor) -> FeatureTable:

@@ -14,15 +14,15 @@ from ..ood.detector import Detector, Ranker
 from ..ood.signals import EPISTEMIC, learnt_weights, weighted
 from .predictive import Predictive
 from .records import Calibration, Scaling
-from .sample import CalibrationSet
 from .scaling import LabelledRows, Temperatures, fit_scaling, refit_scaling, widen_without_labels
+from .sets import CalibrationSet
 
 
 class Answers(NamedTuple):
     """What is predicted for held-out rows, on the CPU."""
 
     rows: Fields
-    """Flat, in the order of the sets. It has at least the fields of novelty, `logit_summary` and any labels."""
+    """One a row. It has `probs` and `labels` or else `mean`, novelty's fields and `logit_summary`."""
     targets: Tensor | None
     examples: Fields
     """`example_novelty` and `peaks`, if examples are ranked."""
@@ -104,5 +104,5 @@ def _unranked(sets: Sequence[CalibrationSet], weights: Tensor, calibration: Cali
         for _, moments in predictive.split(own.moments):
             fields, signals = predictive.with_signals(moments)
             summary = predictive.logit_summary(moments)
-            parts.append(Fields(probs=fields.probs, labels=fields.labels, signals=signals, logit_summary=summary))
+            parts.append(Fields(fields.probs, fields.labels, fields.mean, signals=signals, logit_summary=summary))
     return Fields.joined(parts).map(lambda value: value.cpu().double() if value.is_floating_point() else value.cpu())

@@ -1,93 +1,154 @@
-"""Says what is plainly wrong with held-out targets, given the plain members' outputs."""
+"""Finds what is plainly wrong with targets, from the models' outputs. B rows, C outputs.
 
-import math
+Each finding is a cause with its remedy. A finding needs strong evidence, since it refuses the rows.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..laplace import Draws, Likelihood
-from ..laplace.likelihood import log_mix, mix
+_SIGNIFICANT = 3.0
+"""The standard errors from which targets count as related to something."""
+_SURE = 0.55
+"""The correlation with the labels that the models' own probabilities must claim, before labels are held to them."""
+_FEWEST = 50
+"""With fewer rows, a hard shift cannot be told from labels in another order."""
+_FEW_OUTPUTS = 16
+"""Among more outputs some are nearly constant, so a finding must hold for most of them."""
 
 
-def about_targets(likelihood: Likelihood, draws: Draws, weights: Tensor, targets: Tensor) -> str | None:
-    """Return a finding, if there is one."""
-    about = _about_values if not likelihood.discrete else _about_labels if likelihood.dense else _about_top_labels
-    return about(likelihood, draws, weights, targets)
+def about_order(outputs: Tensor, targets: Tensor, discrete: bool, features: Callable[[], Tensor]) -> str | None:
+    """Look for targets that have nothing to do with sure models' outputs, nor with their (B, D) features.
+
+    After a hard shift the outputs may be useless too, but the features still tell of the targets.
+    """
+    own, true = _centred(outputs, targets), _centred(targets, targets)
+    if discrete:
+        claimed = float(_claimed(outputs, targets, pooled=True))
+        is_sure = claimed > _SURE and true.square().sum() >= 10
+    else:
+        variances = true.square().mean(0)
+        worse = (outputs - targets).square().nanmean(0) > 1.3 * variances
+        claimed = 1.0
+        is_sure = (worse & (own.square().mean(0) > 0.6 * variances) & (variances > 0)).double().mean() > 0.5
+        own, true = (values / variances.sqrt().clamp(min=1e-300) for values in (own, true))
+    if len(targets) < _FEWEST or not is_sure:
+        return None
+    products = (own * true).sum(1)
+    error = (own.T @ own * (true.T @ true)).sum().sqrt() / len(own) ** 0.5 if own.shape[1] <= 256 else products.norm()
+    correlation = products.sum() / (own.norm() * true.norm())
+    if correlation > 0.3 * claimed or products.sum().abs() > _SIGNIFICANT * error or _are_related(features(), true):
+        return None
+    return (
+        "the targets do not match the rows: the models are sure of them, but do no better than chance, and their "
+        "features tell nothing of the targets. Check that both are in the same order, and that the models were trained "
+        "for these targets"
+    )
 
 
-def _about_labels(likelihood: Likelihood, draws: Draws, weights: Tensor, targets: Tensor) -> str | None:
-    """Compare what the models claim to know of a row's label with what their probabilities share with it."""
-    logs, observed = likelihood.log_terms(draws, targets)
-    probs, observed = log_mix(logs, weights).exp().cpu().double(), observed.cpu().double()
-    known = (~targets.isnan()).cpu().repeat(1, observed.shape[1] // targets.shape[1])
-    probs, observed = ((v - v.where(known, torch.nan).nanmean(0)).where(known, 0) for v in (probs, observed))
-    claimed, shared = probs.var(0).sum(), (probs * observed).sum(1)
-    # Right labels share about all of the claim, and shuffled ones none.
-    if (
-        claimed > 0.3 * observed.var(0).sum() > 0
-        and shared.mean() + 2 * shared.std() / len(shared) ** 0.5 < 0.15 * claimed
-    ):
-        return (
-            "The labels do not seem to match the rows: the models are sure of them, and hardly better than chance. "
-            "Check their order, and that the classes are numbered as they were in training."
-        )
-    return None
+def about_numbering(outputs: Tensor, targets: Tensor, discrete: bool) -> str | None:
+    """Look for outputs that tell nothing of their own targets, and that each tell much of another's."""
+    own, true = (_centred(values, targets) for values in (outputs, targets))
+    claimed = _claimed(outputs, targets, pooled=False) if discrete else torch.ones(own.shape[1], dtype=own.dtype)
+    own, true = own / own.norm(dim=0).clamp(min=1e-300), true / true.norm(dim=0).clamp(min=1e-300)
+    has_rows = outputs.sum(0) >= 5 if discrete else own.norm(dim=0) > 0
+    lost = ((own * true).sum(0) < 0.25 * claimed) & (claimed > _SURE) & has_rows
+    if lost.sum() < 2:
+        return None
+    best, partners = (own[:, lost].T @ true).max(1)
+    clear = (best > (0.6 * claimed[lost] if discrete else 0.7)) & (best * len(own) ** 0.5 > 5)
+    # Another numbering swaps classes among themselves. A shift sends several to one, or leaves some without a partner.
+    found = partners[clear]
+    if len(found.unique()) < max(2, 0.8 * int(lost.sum())) or lost[found].double().mean() < 0.8:
+        return None
+    kind, pairs = (
+        "class" if discrete else "column",
+        zip(lost.nonzero()[:, 0][clear].tolist(), found.tolist(), strict=True),
+    )
+    examples = ", ".join(f"output {output} fits {kind} {partner}" for output, partner in list(pairs)[:3])
+    return (
+        f"the targets are numbered otherwise than the models' outputs: {examples}. Number them as they were in "
+        "training. If their meaning has really changed, call adapt"
+    )
 
 
-def _about_top_labels(likelihood: Likelihood, draws: Draws, weights: Tensor, targets: Tensor) -> str | None:
+def about_units(outputs: Tensor, targets: Tensor, learns: bool) -> str | None:
+    """Look for values that follow the outputs on another scale or, unless the heads will learn it, far from them."""
+    own, true = _centred(outputs, targets), _centred(targets, targets)
+    rows = (~targets.isnan()).sum(0)
+    slope = (own * true).sum(0) / own.square().sum(0)
+    explained = slope * (own * true).sum(0) / true.square().sum(0)
+    follows = (slope > 0) & (explained * rows > 16) & (rows >= 20)
+    factor = torch.maximum(slope, 1 / slope)
+    # Poorly trained models also have a slope, but a line through their outputs would not mend most of their error.
+    mended = (outputs - targets).square().nansum(0) > 4 * (1 - explained) * true.square().sum(0)
+    wrong = (
+        (factor > 5) & (explained > 0.7) if learns else ((factor > 25) | ((factor > 2.5) & mended)) & (explained > 0.2)
+    )
+    deviations = torch.maximum(own.square().sum(0), true.square().sum(0)).div(rows).sqrt()
+    if not learns:
+        wrong |= (targets - outputs).nanmean(0).abs() > 5 * deviations
+    wrong &= follows
+    if not (wrong.any() if len(wrong) <= _FEW_OUTPUTS else wrong.double().mean() > 0.5):
+        return None
+    k = int(wrong.nonzero()[0])
+    theirs, ours = (
+        f"{mean[:, k].nanmean():.3g} ± {centred[:, k].norm() / rows[k].sqrt():.3g}"
+        for mean, centred in ((targets, true), (outputs, own))
+    )
+    return (
+        f"the targets are in other units than the models' outputs: output {k} is {ours}, and its targets are {theirs}. "
+        "Scale the targets as they were scaled in training, or wrap models that undo that scaling"
+    )
+
+
+def about_top_labels(probs: Tensor, targets: Tensor) -> str | None:
     """Compare the probability of the likeliest of many classes with how often it is the label."""
-    highest, likeliest = likelihood.output(draws, weights).exp().max(1, keepdim=True)
+    highest, likeliest = probs.max(1, keepdim=True)
     claimed, found = float(highest.mean()), float(targets.gather(1, likeliest).mean())
     if claimed > 0.1 and found + 2 / len(targets) < 0.1 * claimed:
         return (
-            f"The labels do not seem to match the positions: the likeliest token has a mean probability of "
-            f"{claimed:.0%}, and is the label at {found:.1%} of them. Check the tokenizer, and that the labels are "
-            "shifted as they were in training."
+            f"the labels do not match the positions: the likeliest token has a mean probability of {claimed:.0%}, and "
+            f"is the label at {found:.1%} of them. Check the tokenizer, and that the labels are shifted as they were "
+            "in training"
         )
     return None
 
 
-def about_unseen(likelihood: Likelihood, draws: Draws, weights: Tensor, targets: Tensor) -> str | None:
-    """Look for a class that never occurs, though the calibrated `draws` expect many rows of it."""
-    logs, observed = likelihood.log_terms(draws, targets)
-    known = (~targets.isnan()).repeat(1, observed.shape[1] // targets.shape[1])
-    expected = (log_mix(logs, weights).exp() * known).sum(0) * (observed.sum(0) == 0)
-    # No row where so many are expected has a chance of 1 in 100,000.
-    if (most := float(expected.max())) < math.log(1e5 * len(expected)):
-        return None
-    answer, output = divmod(int(expected.argmax()), targets.shape[1])
-    name = f"the class {output}" if likelihood.coupled else f"the answer {answer} for output {output}"
-    return (
-        f"No row has {name}, but the models expect about {most:.0f}, and it keeps that probability. If they were "
-        "trained with class weights, it is too high: pass held-out rows of every class."
-    )
+def shares_differ(counts: Tensor, rows: int, other_counts: Tensor, other_rows: int) -> bool:
+    """Tell whether two sets of rows clearly have other rates of some label."""
+    pooled = (counts + other_counts + 1) / (rows + other_rows + 2)
+    errors = (pooled * (1 - pooled) * (1 / rows + 1 / other_rows)).sqrt()
+    return bool(((counts / rows - other_counts / other_rows).abs() > (_SIGNIFICANT + 1) * errors).any())
 
 
-def _about_values(likelihood: Likelihood, draws: Draws, weights: Tensor, targets: Tensor) -> str | None:
-    """Look for a few outlying targets, and for targets that have nothing to do with the predictions."""
-    mean, targets = mix(draws.mean, weights).cpu().double(), targets.cpu().double()
-    squares, few = (mean - targets).square().nan_to_num(), max(1, len(targets) // 50)
-    known, variance = (~targets.isnan()).sum(0), (targets - targets.nanmean(0)).square().nanmean(0)
-    # Among many outputs, one would look wrong by chance. The share that is allowed grows with their number.
-    share = 1 - 0.1 / targets.shape[1] ** (30 / known).clamp(max=1)
-    ranked = (squares if draws.noise is None else squares / mix(draws.noise, weights).cpu()).topk(len(squares), 0)
-    dominated = (
-        (ranked.values[:few].sum(0) > share * ranked.values.sum(0))
-        & (ranked.values[0] > 1e-6 * variance)
-        & (known >= 20)
-    )
-    if dominated.any():
-        output = int(dominated.nonzero()[0])
-        row = ranked.indices[0, output]
-        return (
-            f"A few wild targets hold most of the squared error, such as {targets[row, output]:.4g} where the "
-            f"models predict {mean[row, output]:.4g}, and they widen the intervals. If they are codes for missing "
-            "values or slips, drop those rows."
-        )
-    unrelated = (squares.sum(0) / known > 1.3 * variance) & (mean.var(0) > 0.6 * variance) & (variance > 0)
-    if unrelated.double().mean() > 0.5:
-        return (
-            "The targets do not seem to match the rows: the models do worse on them than a constant would. Check "
-            "their order, and that they have the units and the scaling of the training targets."
-        )
-    return None
+def do_badly(outputs: Tensor, targets: Tensor, discrete: bool) -> bool:
+    """Tell whether the outputs miss the targets by more than half of what a constant would, or than all for values."""
+    misses, spread = (outputs - targets).square().nansum(0), _centred(targets, targets).square().sum(0)
+    return bool(misses.sum() > 0.5 * spread.sum() if discrete else (misses > spread).double().mean() > 0.5)
+
+
+def _centred(values: Tensor, targets: Tensor) -> Tensor:
+    """Subtract each column's mean, and write 0 where there is no target."""
+    known = values.masked_fill(targets.isnan(), torch.nan)
+    return (known - known.nanmean(0)).nan_to_num()
+
+
+def _claimed(probs: Tensor, targets: Tensor, pooled: bool) -> Tensor:
+    """Return the correlation that labels drawn from these probabilities would have with them."""
+    means = probs.masked_fill(targets.isnan(), torch.nan).nanmean(0).nan_to_num()
+    variances = _centred(probs, targets).square().sum(0)
+    totals = means * (1 - means) * (~targets.isnan()).sum(0)
+    return (variances.sum() / totals.sum() if pooled else variances / totals).nan_to_num().sqrt()
+
+
+def _are_related(features: Tensor, targets: Tensor) -> bool:
+    """Test whether the leading principal components explain more of the centred targets than they would by chance."""
+    features = features - features.mean(0)
+    axes, sizes, _ = torch.linalg.svd(features / features.norm(dim=0).clamp(min=1e-30), full_matrices=False)
+    axes = axes[:, sizes > 1e-4 * sizes[0]][:, : min(32, len(features) // 8)]
+    generator = torch.Generator().manual_seed(0)
+    orders = (torch.randperm(len(axes), generator=generator) for _ in range(100))
+    by_chance = torch.stack([(axes[order].T @ targets).square().sum() for order in orders])
+    return bool((axes.T @ targets).square().sum() > by_chance.mean() + (_SIGNIFICANT + 1) * by_chance.std())

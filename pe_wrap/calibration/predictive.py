@@ -60,8 +60,11 @@ class Predictive(nn.Module):
         layout, first, ranker, examples = table.layout, table.members[0], self._ranker, Fields()
         if ranker and ranker.ranks_examples:
             highest, lengths = peaks(layout.by_example(signals.result(), axis=1), first.real)
-            mixed, unknown = mix(highest, self.weights), layout.by_example(fields.novelty).isnan().any(1)
-            examples = Fields(example_novelty=_blanked(ranker.of_examples(mixed, lengths), unknown), peaks=mixed)
+            mixed = mix(highest, self.weights)
+            ranks = ranker.of_examples(mixed, lengths)
+            if (gaps := self.gaps(table)) is not None:
+                ranks = ranks.masked_fill(layout.by_example(gaps).any(1), 1)
+            examples = Fields(example_novelty=ranks, peaks=mixed)
         if first.real is not None:
             padded = ~first.real.to(self.weights.device)
             hidden = fields if first.masked else Fields(logit_summary=fields.logit_summary)
@@ -73,14 +76,14 @@ class Predictive(nn.Module):
         return by_class.map(layout.restore).merged(others).merged(examples)
 
     def gaps(self, table: FeatureTable) -> Tensor | None:
-        """Return (rows,): those whose novelty is unknown because their input holds NaN.
+        """Return (rows,): those whose novelty is 1 because their input holds NaN.
 
-        They are the rows that the NaN reached. If the models filled it and no held-out row had a gap, they are all of
-        that example's.
+        They are the rows that the NaN reached. If the models filled it and held-out rows seldom had a gap, they are
+        all of that example's.
         """
-        if table.missing is None or self._ranker is None:
+        if self._ranker is None or (missing := table.missing) is None:
             return None
-        missing = table.missing.to(self.mixture.like.device)
+        missing = missing.to(self.mixture.like.device)
         if not table.has_positions and not self._ranker.has_gaps:
             return missing
         outputs = torch.stack([member.logits[:, 0].to(missing.device) for member in table.members])
@@ -92,7 +95,8 @@ class Predictive(nn.Module):
         """Return what the ensemble's own `forward` gives."""
         with without_autocast(self.mixture.like.device):
             parts = [self.likelihood.output(self.draws(moments), self.weights) for _, moments in self.chunks(table)]
-        return table.layout.restore(concatenated(parts))
+        output = table.layout.restore(concatenated(parts))
+        return output[..., 0] if table.layout.axis is None and not self.likelihood.discrete else output
 
     def summary(self, table: FeatureTable) -> Fields:
         """Return the fields other than novelty's, with one row a position."""

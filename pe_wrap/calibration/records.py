@@ -93,6 +93,8 @@ class CalibrationOptions:
 
     nll_slack: float | None = None
     class_bias: bool = True
+    usual_shares: bool = False
+    """Whether the held-out rows are known to have the training rows' shares of the classes."""
     signal_weights: Mapping[str, float] = field(default_factory=dict)
     """Those that foreign rows have set."""
 

@@ -1,5 +1,6 @@
 """Chooses from labelled rows how the members' outputs are scaled: temperature, bias, pooling, spread and noise."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -8,25 +9,22 @@ import torch
 from torch import Tensor
 
 from ..base.checks import warn
-from ..base.rows import are_outliers, take
-from ..laplace import Likelihood
+from ..laplace import Draws, Likelihood
+from ..laplace.likelihood import log_mix
 from ..laplace.mixture import Moments
 from ..laplace.noise import check_labelled
-from .diagnostics import about_targets, about_unseen
 from .records import Calibration, Pooling, Scaling
 from .regression import fit_noise, fit_pooling
-from .sample import CalibrationSet
-from .spread import WIDEST, Labelled, SampledLoss, SpreadSearch
-from .temperature import SLACK, Logits, Tried, own_probs
+from .sets import CalibrationSet, Labelled
+from .spread import WIDEST, SampledLoss, SpreadSearch
+from .temperature import SLACK, Logits, Tried
 
 _NOVELTY_SLACK = 0.02
 """The share of the NLL that the wider posterior behind novelty's epistemic signal would cost."""
-_OUTLIER = 30
-"""A row is left out if its logits are so many times as large as usual."""
 
 
 class LabelledRows(NamedTuple):
-    """The rows of calibration sets that have targets, without outliers."""
+    """The rows of calibration sets that have targets."""
 
     likelihood: Likelihood
     parts: Sequence[Labelled]
@@ -34,22 +32,23 @@ class LabelledRows(NamedTuple):
     """Those of all parts, without their roots."""
     targets: Tensor
     weights: Tensor
+    row_weights: Tensor | None
+    """See `Labelled`."""
 
     @classmethod
     def of(cls, sets: Sequence[CalibrationSet], weights: Tensor) -> Self:
-        """Gather them, and warn of what is plainly wrong with their targets."""
-        likelihood = sets[0].mixture.likelihood
-        parts = [Labelled(own.mixture, own.moments, own.targets) for own in sets if own.targets is not None]
-        parts = _without_outliers(parts) if likelihood.discrete else parts
+        """Gather them."""
+        parts = [own.labelled for own in sets if own.labelled]
         moments = Moments.joined([part.moments.without_roots() for part in parts])
+        row_weights = None
+        if any(part.row_weights is not None for part in parts):
+            row_weights = torch.cat([torch.ones(len(t)).double() if w is None else w for *_, t, w in parts])
         targets = torch.cat([part.targets for part in parts])
-        if finding := about_targets(likelihood, moments.plain(), weights, targets):
-            warn(f"In the held-out rows: {finding}")
-        return cls(likelihood, parts, moments, targets, weights)
+        return cls(sets[0].mixture.likelihood, parts, moments, targets, weights, row_weights)
 
     def logits(self, mean: Tensor, weights: Tensor) -> Logits:
         """Prepare a search for the temperature of some (N, B, C) logits of these rows."""
-        return Logits(self.likelihood, mean, weights, self.targets, self.moments.log_sizes)
+        return Logits(self.likelihood, mean, weights, self.targets, self.moments.log_sizes, self.row_weights)
 
 
 class Temperatures(NamedTuple):
@@ -68,9 +67,11 @@ def fit_scaling(rows: LabelledRows, start: Calibration, pool: bool = True) -> tu
         pooling = fit_pooling(rows.moments.mean, rows.weights, rows.targets) if pool else None
         return _with_noise(rows, start, pooling), None
 
-    logits, class_bias = rows.logits(rows.moments.mean, rows.weights), options.class_bias and likelihood.dense
+    logits = rows.logits(rows.moments.mean, rows.weights)
     unbiased = logits.with_temperature()
-    biased = logits.with_bias(unbiased) if class_bias else unbiased
+    # Under other shares a bias is fitted even if it is not wanted, or the temperature would have to explain them.
+    with_bias = likelihood.dense and (options.class_bias or not options.usual_shares)
+    biased = logits.with_bias(unbiased) if with_bias else unbiased
     pooled = logits.with_pooling(biased) if pool and likelihood.dense else biased
 
     loss = SampledLoss(rows.parts, rows.weights)
@@ -85,8 +86,10 @@ def fit_scaling(rows: LabelledRows, start: Calibration, pool: bool = True) -> tu
         search = SpreadSearch(loss, logits.scaling(pooled)) if pooled.pooling else search
         scaling = search.costing(SLACK, limit=1.0)
 
-    if class_bias and (finding := about_unseen(likelihood, scaling(rows.moments.plain()), rows.weights, rows.targets)):
-        warn(f"In the held-out rows: {finding}")
+    if not options.class_bias:
+        scaling = replace(scaling, bias=None)
+    elif likelihood.dense and rows.row_weights is None:
+        _warn_of_unseen(likelihood, scaling(rows.moments.plain()), rows.weights, rows.targets)
     return replace(start, scaling=scaling, wide=wide, labelled=True), Temperatures(logits, unbiased, biased, pooled)
 
 
@@ -107,7 +110,7 @@ def refit_scaling(rows: LabelledRows, start: Calibration, kept: Scaling) -> Cali
 def widen_without_labels(sets: Sequence[CalibrationSet], weights: Tensor) -> Scaling:
     """Return the scaling for novelty's epistemic signal, with the ensemble's own probabilities as the labels."""
     likelihood = sets[0].mixture.likelihood
-    parts = [Labelled(own.mixture, own.moments, own_probs(likelihood, own.moments.plain(), weights)) for own in sets]
+    parts = [Labelled(own.mixture, own.moments, likelihood.expected(own.moments.plain(), weights)) for own in sets]
     return SpreadSearch(SampledLoss(parts, weights), Scaling(spread=0.0)).costing(_NOVELTY_SLACK)
 
 
@@ -120,19 +123,17 @@ def _with_noise(rows: LabelledRows, start: Calibration, pooling: Pooling | None)
     return replace(start, noise=noise, scaling=Scaling(spread, pooling=pooling), wide=Scaling(spread), labelled=True)
 
 
-def _without_outliers(parts: list[Labelled]) -> list[Labelled]:
-    """One wrong row with logits in the thousands would flatten the probabilities of all others."""
-    sizes = [part.moments.mean.abs().cpu().median(2).values.amax(0).clamp(min=1) for part in parts]
-    outliers = are_outliers(torch.cat(sizes)[:, None], _OUTLIER)
-    if not outliers.any():
-        return parts
+def _warn_of_unseen(likelihood: Likelihood, draws: Draws, weights: Tensor, targets: Tensor) -> None:
+    """Look for a class that never occurs, though the calibrated `draws` expect many rows of it."""
+    logs, observed = likelihood.log_terms(draws, targets)
+    known = (~targets.isnan()).repeat(1, observed.shape[1] // targets.shape[1])
+    expected = (log_mix(logs, weights).exp() * known).sum(0) * (observed.sum(0) == 0)
+    # No row where so many are expected has a chance of 1 in 100,000.
+    if (most := float(expected.max())) < math.log(1e5 * len(expected)):
+        return
+    answer, output = divmod(int(expected.argmax()), targets.shape[1])
+    name = f"the class {output}" if likelihood.coupled else f"the answer {answer} for output {output}"
     warn(
-        f"The probabilities are calibrated without {int(outliers.sum()):,} of the held-out rows, whose logits are over "
-        f"{_OUTLIER} times as large as the others'. Check their inputs for slips, and for codes of missing values."
+        f"In the held-out rows: No row has {name}, but the models expect about {most:.0f}, and it keeps that "
+        "probability. If they were trained with class weights, it is too high: pass held-out rows of every class."
     )
-    kept = [(~own).nonzero()[:, 0] for own in outliers.split([len(own) for own in sizes])]
-    return [
-        Labelled(part.mixture, part.moments.select(rows), take(part.targets, rows))
-        for part, rows in zip(parts, kept, strict=True)
-        if len(rows)
-    ]

@@ -4,15 +4,14 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..base.rows import chunks
 from ..laplace import Draws
-from ..laplace.mixture import Mixture, Moments
 from .records import Scaler, Scaling
+from .sets import Labelled
 from .temperature import penalty
 
 WIDEST = 30.0
@@ -24,14 +23,6 @@ _NEAR = 0.008
 _ENTRIES, _MAX_ENTRIES = 2**23, 2**27
 _ROWS, _POINTS = 2000, 40
 """Beyond `_ENTRIES` deviations the search uses fewer rows and points, down to these. Beyond the most, fewer still."""
-
-
-class Labelled(NamedTuple):
-    """Rows with the posteriors that saw them, and their targets."""
-
-    mixture: Mixture
-    moments: Moments
-    targets: Tensor
 
 
 class SampledLoss:
@@ -50,23 +41,26 @@ class SampledLoss:
         points = int(min(first.points, max(_POINTS, _ENTRIES / each_point), max(4, _MAX_ENTRIES / each_point)))
 
         self._chunks: list[tuple[Draws, Tensor]] = []
-        for mixture, moments, targets in parts:
+        row_weights = []
+        for mixture, moments, targets, own_weights in parts:
             sampler, count = None, math.ceil(share * len(targets))
             if points < first.points:
                 fewer = [likelihood.points(first.outputs, points, seed) for seed in range(len(weights))]
                 sampler = mixture.sampler(torch.stack(fewer))
             moments, targets = moments.select(slice(count)), targets[:count]
+            row_weights.append(torch.ones(count, dtype=torch.float64) if own_weights is None else own_weights[:count])
             for rows in chunks(count, mixture.rows_for(points)):
                 draws = mixture.draws(moments.select(rows), sampler)
                 self._chunks.append(
                     (likelihood.for_labels(draws, targets[rows]) if self._hard else draws, targets[rows])
                 )
-        self.rows = sum(len(targets) for _, targets in self._chunks)
+        self._row_weights = torch.cat(row_weights)
+        self.rows = float(self._row_weights.sum())
 
     def __call__(self, scaling: Scaling) -> float:
         scaler = Scaler([scaling], self._chunks[0][0].mean)
         terms = [self._terms(scaler(draws), targets).sum(1) for draws, targets in self._chunks]
-        return max(float(torch.cat(terms).cpu().double().mean()), 0.0)
+        return max(float(torch.cat(terms).cpu().double() @ self._row_weights) / self.rows, 0.0)
 
     def _terms(self, draws: Draws, targets: Tensor) -> Tensor:
         if self._hard and (probs := self._likelihood.label_probs(draws, self._weights, targets)).amin() > 1e-30:

@@ -60,7 +60,13 @@ class Logits:
     """The members' (N, B, C) logits on held-out rows, with their weights and the (B, C) targets."""
 
     def __init__(
-        self, likelihood: Likelihood, mean: Tensor, weights: Tensor, targets: Tensor, log_sizes: Tensor | None = None
+        self,
+        likelihood: Likelihood,
+        mean: Tensor,
+        weights: Tensor,
+        targets: Tensor,
+        log_sizes: Tensor | None = None,
+        row_weights: Tensor | None = None,
     ) -> None:
         """Shortened rows have `log_sizes`. They take one temperature, and no bias or pooling."""
         device, dtype = with_float64(mean.device), torch.float64 if mean.numel() < 2**20 else mean.dtype
@@ -69,6 +75,7 @@ class Logits:
             t.to(device).to(dtype) for t in (mean.clamp(min=-1e30), weights, targets)
         )
         self._log_sizes = None if log_sizes is None else log_sizes.to(device).to(dtype)
+        self._row_weights = torch.ones(len(targets), dtype=torch.float64) if row_weights is None else row_weights
         hard = likelihood.coupled and likelihood.are_hard(self.targets)
         self._labels = self.targets.argmax(1) if hard else None
         shares = self.targets.nanmean(0).cpu()
@@ -165,8 +172,8 @@ class Logits:
 
     def _curvature(self, point: Tried) -> Tensor:
         """Return (C,): about the NLL's second derivative in each entry of the bias."""
-        probs = own_probs(self.likelihood, self.draws(point), self.weights)
-        return (probs * (1 - probs) * ~self.targets.isnan()).sum(0).cpu().double()
+        probs = self.likelihood.expected(self.draws(point), self.weights)
+        return self._row_weights @ (probs * (1 - probs) * ~self.targets.isnan()).cpu().double()
 
     def _nll(self, point: Tried) -> Tensor:
         draws = self.draws(point)
@@ -175,12 +182,7 @@ class Logits:
         else:
             labels = self._labels[:, None].expand(len(self.mean), -1, 1)
             terms = -log_mix(draws.mean.log_softmax(-1).gather(-1, labels), self.weights)
-        return terms.sum(1).cpu().double().sum()
-
-
-def own_probs(likelihood: Likelihood, draws: Draws, weights: Tensor) -> Tensor:
-    """Return the mixture's probabilities in the form of targets, (B, C)."""
-    return likelihood.summarise(draws, weights).probs[:, -draws.mean.shape[2] :]
+        return terms.sum(1).cpu().double() @ self._row_weights
 
 
 def minimise(

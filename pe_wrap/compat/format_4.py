@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from .distance import CappedDensity
+from .traces import Trace
 
 Plain = dict[str, Any]
 
 _LAYER = ("weight", "bias", "kind", "side", "order", "calls", "shape", "marks")
 _HEAD = ("path", "ndim", "axis", "outputs", "arranged", "scale", "link", "plain", "shifted", "sequence_first")
 _USES = {"seen": "train", "held_out": "calibrate", "adapted_on": "adapt"}
+_CROSS_FIT = "fit the posteriors"
 _LEVELS = (0.0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98, 1.0)
 _SCALED, _PLAIN = "temperature-scaled", "plain ensemble"
 
@@ -63,7 +65,7 @@ def to_records(tensors: dict[str, Tensor], old: Plain) -> Plain:
     if calibration:
         shaped = fit["cross_fitted"] or not weights.allclose(weights[:1])
         sections += [
-            names.optional("classes.rows") and {"type": "ClassPriors"} | (names / "classes").all(),
+            names.optional("classes.rows") and _class_priors(names / "classes"),
             calibration["labelled"] and _baselines(names, calibration),
             calibration["early_exit"] and _early_exit(_Names(tensors, "early_exit"), calibration["early_exit"], names),
             _reference(names, calibration, shaped),
@@ -84,7 +86,11 @@ def _fit(noise: _Names, old: Plain) -> Plain:
         "dtype": "float64" if old["double"] else "float32",
         "form": old["form"],
         "cross_fitted": old["cross_fitted"],
-        "rows_used": {_USES[name]: trace for name, trace in old["traces"].items() if trace["highest"] > -(2**63)},
+        "rows_used": {
+            (_CROSS_FIT if name == "seen" and old["cross_fitted"] else _USES[name]): [{"type": Trace.__name__} | trace]
+            for name, trace in old["traces"].items()
+            if trace["highest"] > -(2**63)
+        },
     }
 
 
@@ -179,6 +185,12 @@ def _detector(names: _Names, old: Plain) -> Plain:
         "examples": examples.all() or None,
         "has_gaps": old["has_gaps"],
     }
+
+
+def _class_priors(names: _Names) -> Plain:
+    """Only novelty itself was kept, and not its signals."""
+    names.add("novelty", names["novelty"][:, None])
+    return {"type": "ClassPriors"} | names.all()
 
 
 def _baselines(names: _Names, old: Plain) -> Plain:

@@ -49,12 +49,20 @@ def features(stored: Plain) -> Plain:
         return stored
     batches = [[own if isinstance(own, dict) else vars(own) for own in batch] for batch in stored["_batches"]]
     tables = [
-        {"members": list(map(_member, batch)), "missing": batch[0].get("missing"), "columns": batch[0].get("table")}
+        {
+            "members": list(map(_member, batch)),
+            "input_norms": _norms(batch[0].get("missing")),
+            "columns": batch[0].get("table"),
+        }
         for batch in batches
     ]
     variance = None if batches[0][0].get("variance") is None else _SomeVariance()
     reading: Any = stored.get("_reading") or (variance, [[] for _ in stored["_models"]])
     return {"_tables": tables, "_models": stored["_models"], "_reading": reading, "_index": stored.get("_index")}
+
+
+def _norms(missing: torch.Tensor | None) -> torch.Tensor | None:
+    return None if missing is None else torch.where(missing, torch.nan, 0.0)
 
 
 def _member(old: Plain) -> Plain:

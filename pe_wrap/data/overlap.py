@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,38 +16,24 @@ from .calls import Call
 
 _KEPT = 4096
 _COLUMNS = 512
-_FLIPPED = 0.2
-"""The share of a trace's bits that are wrong on purpose."""
 
 
-class Trace(NamedTuple):
-    """What a file keeps of some rows: enough to recognise many of them together, and little about any one.
+class UsedRows(ABC):
+    """What is known of some rows, to recognise them by."""
 
-    Each hash up to `highest` puts one of its bits into one of many slots. Other slots are random, and a fifth of all
-    are then flipped. So a row that was among them agrees with its slot 4 times in 5, and any other row half the time.
-    """
-
-    bits: str
-    """In hexadecimal."""
     highest: int
+    """The largest hash that it knows of."""
     repeating: float
     """About the share of fresh rows from the same source that would be among them."""
-    varied: bool
+    varied: bool | None
     """Whether the rows take so many values that none would repeat by chance."""
 
-    def trace(self) -> Trace:
-        """Return itself, as `RowSketch` would."""
-        return self
-
+    @abstractmethod
     def share_among(self, hashes: Tensor, counts: Tensor) -> float:
-        """Estimate how many of these hashes were among its rows', or return 0 if chance could explain it."""
-        bits = torch.from_numpy(np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8)))
-        slots, own = _slots(hashes, len(bits))
-        excess = float((bits[slots] == own).double().mean()) - 0.5
-        return excess / (0.5 - _FLIPPED) if excess > 4 * 0.5 / len(hashes) ** 0.5 else 0.0
+        """Return the share of rows with these hashes that are among its own."""
 
 
-class RowSketch:
+class RowSketch(UsedRows):
     """The smallest hashes of a stream's rows, which are a uniform sample of its distinct rows.
 
     It lives in memory only: a file should not let anyone test whether one row was trained on.
@@ -57,7 +42,7 @@ class RowSketch:
     def __init__(self) -> None:
         self._hashes = self._counts = torch.empty(0, dtype=torch.long)
         self._pending: list[Tensor] = []
-        self.varied: bool | None = None
+        self.varied, self.highest, self.repeating = None, -(2**63), 0.0
 
     def add(self, call: Call, counted: Tensor, real: Tensor | None = None) -> None:
         """Add a batch's rows. `counted` says for each example whether it counts, as only some nodes of a graph do.
@@ -83,21 +68,10 @@ class RowSketch:
         self._keep(torch.cat(hashes), torch.cat(counts))
         self.varied = any(varied)
 
-    @property
-    def highest(self) -> int:
-        """The largest hash that it keeps."""
-        return int(self._hashes[-1]) if len(self._hashes) else -(2**63)
-
-    @property
-    def repeating(self) -> float:
-        """Good and Turing: a fresh row is new about as often as one of these occurs only once."""
-        return 1 - float((self._counts == 1).sum() / self._counts.sum().clamp(min=1))
-
     def share_among(self, hashes: Tensor, counts: Tensor) -> float:
-        """Return the share of rows with these hashes that are among its own."""
         return float(counts[torch.isin(hashes, self._hashes)].sum() / counts.sum())
 
-    def repeats(self, earlier: RowSketch | Trace) -> bool:
+    def repeats(self, earlier: UsedRows) -> bool:
         """Tell whether far more of these rows are among `earlier` ones than fresh data from their source would have."""
         self._settle()
         comparable = self._hashes <= earlier.highest
@@ -107,15 +81,6 @@ class RowSketch:
         # Under a sampler that draws rows again, too many are expected.
         return bool(earlier.varied and seen > 0.3) or (expected < 0.5 and seen > (1 + expected) / 2)
 
-    def trace(self) -> Trace:
-        """Return what may be stored. Its noise is seeded by all the hashes, so it repeats and cannot be guessed."""
-        random = np.random.default_rng(list(hashlib.sha256(self._hashes.numpy().tobytes()).digest()))
-        bits = random.integers(2, size=16 * len(self._hashes) + 8, dtype=np.uint8)
-        slots, own = _slots(self._hashes, len(bits))
-        bits[slots.numpy()] = own.numpy()
-        bits ^= random.random(len(bits)) < _FLIPPED
-        return Trace(np.packbits(bits).tobytes().hex(), self.highest, self.repeating, bool(self.varied))
-
     def _settle(self) -> None:
         if self._pending:
             fresh, self._pending = torch.cat([part.to(self._pending[0].device) for part in self._pending]).cpu(), []
@@ -124,12 +89,10 @@ class RowSketch:
     def _keep(self, hashes: Tensor, counts: Tensor) -> None:
         hashes, slots = hashes.unique(return_inverse=True)
         self._hashes, self._counts = hashes[:_KEPT], torch.zeros_like(hashes).index_add_(0, slots, counts)[:_KEPT]
-
-
-def _slots(hashes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return each hash's slot and its bit. The lowest bits of a hash of whole numbers say little, so they are mixed."""
-    mixed = (hashes ^ (hashes >> 31)) * 0x2545F4914F6CDD1D
-    return (mixed >> 24) % count, (mixed >> 23) & 1
+        if len(hashes):
+            self.highest = int(self._hashes[-1])
+            # Good and Turing: a fresh row is new about as often as one of these occurs only once.
+            self.repeating = 1 - float((self._counts == 1).sum() / self._counts.sum())
 
 
 def _columns(array: Tensor, real: Tensor | None) -> Tensor:
@@ -151,5 +114,5 @@ def _hash_rows(rows: Tensor) -> Tensor:
 
 @functools.cache
 def _multipliers(device: torch.device) -> Tensor:
-    """Stored traces depend on these."""
+    """The traces in files of earlier releases depend on these."""
     return (2 * torch.randint(2**62, (_COLUMNS,), generator=torch.Generator().manual_seed(0)) + 1).to(device)

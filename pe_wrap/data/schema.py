@@ -17,12 +17,14 @@ Names = tuple[tuple[str, ...], ...]
 
 
 class Schema(NamedTuple):
-    """Those of the first DataFrames that an ensemble saw, and how its first labels lay."""
+    """Those of the first DataFrames that an ensemble saw, the names of its classes, and how its first labels lay."""
 
     inputs: Names = ()
     targets: Names = ()
     shifts: bool | None = None
     """Whether a causal model's labels belong to the outputs before them, once that is known; see `Language`."""
+    classes: tuple[str, ...] = ()
+    """The categories of the first labels that had some, in the order of the outputs."""
 
     def completed(self, inputs: Any, targets: Any) -> "Schema":
         """Take from these what is not yet known."""

@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -57,30 +59,35 @@ def can_skip(state: State) -> bool:
     return len(state.active) > 1 and not state.options.backbone and state.options.member_axis is None
 
 
+def check_exit(held_out: HeldOut) -> None:
+    """Refuse rows or models that cannot have a rule. It runs the models, so it keeps the caller's autocast."""
+    state, call = held_out.state, held_out.reading.call
+    if not state.fitted.likelihood.dense:
+        raise ValueError("Early exit does not support a head with a vocabulary. Calibrate without early_exit.")
+    if held_out.answers.targets is None:
+        raise ValueError("Early exit is chosen by its cost in NLL, and val_data has no targets. Pass labelled rows.")
+    with held_out.models.processes.together():
+        if call is not None and can_skip(state):
+            _check_rows(held_out.models, state, call)
+
+
 def choose_exit(held_out: HeldOut, wanted: bool) -> HeldOut:
     """Add the cheapest rule if one is `wanted`, or warn that none pays. The folds must have kept their tables."""
     models, state, reading = held_out.models, held_out.state, held_out.reading
-    likelihood, labelled = state.fitted.likelihood, held_out.answers.targets is not None
+    likelihood = state.fitted.likelihood
     if not wanted:
-        if not labelled and held_out.earlier.section(EarlyExit):
+        if held_out.answers.targets is None and held_out.earlier.section(EarlyExit):
             warn("Rows without targets cannot choose an early exit, so it is now off and the whole mixture answers.")
         return held_out
-    if not likelihood.dense:
-        raise ValueError("Early exit does not support a head with a vocabulary. Calibrate without early_exit.")
-    if not labelled:
-        raise ValueError("Early exit is chosen by its cost in NLL, and val_data has no targets. Pass labelled rows.")
     if not can_skip(state):
         return _stays_off(
             held_out, "there is little to skip, with one member or members that share a backbone or module"
         )
-    with models.processes.together():
-        if reading.call is not None:
-            _check_rows(models, state, reading.call)
 
     batches = []
     for fold in reading.folds:
         own = fold.state.weighted(state.weights).with_calibration(state.calibration)
-        for table in (table.of_examples(table.examples) for table in fold.tables if len(table.rows)):
+        for table in (table.of_examples(table.examples) for table in fold.rows.tables if len(table.rows)):
             answers = _scored(own.predictive(models.device), table.of_members(state.active))
             batches.append(_Batch(own, table, answers, _losses(likelihood, answers, answers.fields)))
     if (count := sum(len(batch.table.counted) for batch in batches)) < MIN_EXAMPLES:
@@ -199,18 +206,25 @@ def _served(rule: EarlyExit, batches: Sequence[_Batch], device: torch.device) ->
         assert table.targets is not None
         fields, counted = predictives[fold](table.of_members(fold.active)).map(Tensor.cpu), table.rows
         flat = Fields(
-            novelty=fields.novelty.flatten()[counted],
-            novelty_score=fields.novelty_score.flatten()[counted],
-            signals=fields.signals.flatten(0, -2)[counted],
-            logit_summary=fields.logit_summary.flatten(0, -2)[counted],
+            novelty=fields.novelty.flatten(),
+            novelty_score=fields.novelty_score.flatten(),
+            signals=fields.signals.flatten(0, -2),
+            logit_summary=fields.logit_summary.flatten(0, -2),
         )
-        if fields.labels is not None:
-            flat = flat._replace(labels=table.layout.rows(fields.labels, fields.labels.numel() // table.size)[counted])
-        rows.append(flat)
+        by_class = Fields(probs=fields.probs, labels=fields.labels, mean=fields.mean)
+        by_class = by_class.map(partial(_as_rows, table))
+        rows.append(flat.merged(by_class).map(itemgetter(counted)))
         examples.append(Fields(example_novelty=fields.example_novelty, peaks=fields.peaks))
         targets.append(table.targets[counted])
     count = sum(len(batch.table.counted) for batch in batches)
     return Answers(Fields.joined(rows), torch.cat(targets), Fields.joined(examples), count)
+
+
+def _as_rows(table: FeatureTable, field: Tensor) -> Tensor:
+    """Undo `Layout.restore`."""
+    if field.ndim == len(table.layout.positions):
+        return field.flatten()
+    return table.layout.rows(field, field.numel() // table.size)
 
 
 def _check_rows(models: Models, state: State, call: Call) -> None:

@@ -68,8 +68,11 @@ def _for_labels(rows: LabelledRows, found: Temperatures | None) -> Baselines:
     fits, member = {SCALED: inside}, 0
     if len(mean) > 1 and likelihood.dense:
         everyone = rows.logits(mean, equal)
+        each = torch.ones(len(rows.targets), dtype=torch.float64) if rows.row_weights is None else rows.row_weights
         points = (inside._replace(log_temperature=inside.log_temperature + step / 3) for step in range(-4, 7))
-        losses = [likelihood.member_nll(everyone.draws(point), everyone.targets).sum(0) for point in points]
+        losses = [
+            each @ likelihood.member_nll(everyone.draws(point), everyone.targets).cpu().double() for point in points
+        ]
         member = int(torch.stack(losses).nan_to_num(math.inf).amin(0).argmin())
         for recipe in (AFTER, MEAN_LOGITS, BEST_MEMBER):
             fits[recipe] = rows.logits(outputs_of(recipe, likelihood, mean, member), torch.ones(1)).with_temperature()
@@ -77,7 +80,9 @@ def _for_labels(rows: LabelledRows, found: Temperatures | None) -> Baselines:
         temperatures={recipe: float(fit.log_temperature.exp()) for recipe, fit in fits.items()},
         best=min(fits, key=lambda recipe: fits[recipe].loss),
         member=member,
-        refining_helps=found is not None and likelihood.dense and _refining_helps(found, rows.weights),
+        refining_helps=bool(
+            found and likelihood.dense and rows.row_weights is None and _refining_helps(found, rows.weights)
+        ),
     )
 
 

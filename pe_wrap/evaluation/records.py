@@ -12,12 +12,13 @@ from ..base.memory import RowBuffers
 from ..base.rows import ALL, stacked, take
 from ..base.table import FeatureTable, MemberFeatures
 from ..calibration.predictive import Predictive
+from ..data.overlap import RowSketch
 from ..extract.models import Models
 from ..extract.tables import extract
 from ..laplace import Draws, Likelihood, Noise
 from ..laplace.mixture import Moments
 from ..ood.curves import finite
-from ..passes.state import State
+from ..passes.state import CALIBRATE, CROSS_FIT, State
 from .baselines import PLAIN, Baselines, outputs_of
 from .metrics import Record, judged
 
@@ -31,18 +32,27 @@ Ours also has each row's "novelty", and the example that each score and each los
 """
 
 
-def read_records(models: Models, state: State, data: Any, name: str, labelled: bool) -> Records:
-    """Run every model once over `data`."""
+def read_records(models: Models, state: State, data: Any, name: str, labelled: bool, gated: bool = False) -> Records:
+    """Run every model once over `data`. Only rows of the ordinary kind are `gated`."""
     predictive, calibrated = state.predictive(models.device), state.calibration is not None
     baselines = state.section(Baselines) or Baselines({}, best=PLAIN, plain_noise=state.fitted.noise)
     parts: dict[str, RowBuffers] = defaultdict(RowBuffers)
     examples, batches = 0, models.batches(state.spec, data, name)
-    with extract(models, state.spec, batches, labelled=labelled, everyone=True, hooked=calibrated) as tables:
+    sketch = RowSketch() if gated else None
+    inspection = state.inspection(name, models.device)
+    with extract(
+        models, state.spec, batches, labelled=labelled, everyone=True, hooked=calibrated, sketch=sketch
+    ) as tables:
         for table in tables:
+            if gated:
+                inspection.add(table.of_members(state.active))
             for method, record in _records(predictive, baselines, table, state.active, examples):
                 parts[method].add(record)
             examples += len(table.counted)
             del table
+    if sketch is not None:
+        state.fitted.refuse_used(sketch, name, allowed=[CALIBRATE, CROSS_FIT])
+        inspection.finish()
     if not parts:
         raise ValueError(f"{name} has no rows to evaluate. If it is an iterator, it may have been used up.")
     return {method: {key: value.cpu() for key, value in buffers.result().items()} for method, buffers in parts.items()}
@@ -69,7 +79,7 @@ def _records(
 
 def _ours(predictive: Predictive, moments: Moments, targets: Tensor | None, gaps: Tensor | None) -> Record:
     fields = predictive.summarise(moments, gaps)
-    flags = {} if fields.novelty is None else {"novelty": fields.novelty.nan_to_num(1.0)}
+    flags = {} if fields.novelty is None else {"novelty": fields.novelty}
     if flags and predictive.likelihood.clusters(moments.mean.shape[2]) > 1:
         flags["labels"] = fields.labels
     return _record(predictive.likelihood, predictive.draws(moments), predictive.weights, fields, targets) | flags

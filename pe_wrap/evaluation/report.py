@@ -43,7 +43,7 @@ def evaluate(
             )
     return Report(
         state,
-        read_records(models, state, test_data, "test_data", labelled=True),
+        read_records(models, state, test_data, "test_data", labelled=True, gated=True),
         {key: read_records(models, state, data, f"ood[{key!r}]", labelled=False) for key, data in (ood or {}).items()},
         {
             key: read_records(models, state, data, f"shifted[{key!r}]", labelled=True)

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from ..base.checks import brief
-from ..base.fields import PUBLIC
 from ..base.files import replacing, writing
 from ..base.internals import recurrences_as_loops
 from ..base.nested import common_length, map_leaves, take_rows, tensors
@@ -89,7 +88,7 @@ class _Graph(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         # Tracing gives the models other tensors, so the extractor is made here.
         table = table_of(Extractor(self.sources, self._heads, self._hooked), _as_batch(Call(args, kwargs)))
-        return {name: value for name, value in self.predictive(table).present().items() if name in PUBLIC}
+        return self.predictive(table).public(table.layout.axis)
 
 
 def _example_call(models: Models, state: State, example: Any) -> Call:

@@ -16,7 +16,7 @@ from ..base.table import FeatureTable, MemberFeatures
 from ..data.calls import TARGET_KEYS, Call, target_tensor
 from ..data.overlap import RowSketch
 from ..data.schema import Schema, check_order, table_of
-from ..data.targets import categories_of, numbered
+from ..data.targets import numbered
 from ..laplace.likelihood import Likelihood, Targets
 from .hooks import Padding
 from .model import WrappedModel
@@ -88,7 +88,7 @@ class Batch(NamedTuple):
                 f"There are no targets in {self.where}. Give (inputs, targets) batches, or pass unpack= to say "
                 "where they are."
             )
-        names, classes = list(categories_of(self.targets, self.labels)), max(features.logits.shape[1], 2)
+        names, classes = list(self.columns.classes), max(features.logits.shape[1], 2)
         if names and (len(names) != classes or not likelihood.discrete):
             raise ValueError(
                 f"In {self.where}, the targets have the categories {brief(names)}, which are not one for each class "

@@ -54,14 +54,14 @@ class Extractor:
             return FeatureTable([model.no_rows(head) for model in self._models for head in model.heads])
         joint = JointSummaries() if self._summarises_jointly else None
         shared = self._backbone and self._backbone.run(call, None)
-        members, summaries, missing = list[MemberFeatures](), list[Summaries](), None
+        members, summaries, norms = list[MemberFeatures](), list[Summaries](), None
         for model in self._models:
             done = model.run_after(shared, joint) if shared else model.run(call, joint)
             for head in model.heads:
                 members.append(model.features(done, head))
                 summaries.append(done.recorder.hooks.summaries)
             if self._hooked and model is self._models[0]:
-                missing = _missing(done.recorder.hooks.inputs, members[0].layout.positions[0])
+                norms = _input_norms(done.recorder.hooks.inputs, members[0].layout.positions[0])
         if joint:
             joint.finish()
         for number, (wrapped, head) in enumerate(zip(self.sources, self._heads, strict=True)):
@@ -70,7 +70,7 @@ class Extractor:
                 activations = _activations(wrapped, head, own, members[number].layout.positions)
                 members[number] = members[number]._replace(activations=activations)
             _check_same_outputs(wrapped, members[number], members[0])
-        return FeatureTable(members, missing)
+        return FeatureTable(members, norms)
 
 
 class _Pass(NamedTuple):
@@ -176,15 +176,15 @@ def _check_same_outputs(wrapped: WrappedModel, found: MemberFeatures, first: Mem
         )
 
 
-def _missing(inputs: Inputs, examples: int) -> Tensor | None:
-    """Tell whose inputs hold NaN. A sum of squares is NaN just then, and is ten times as fast as testing each entry."""
+def _input_norms(inputs: Inputs, examples: int) -> Tensor | None:
+    """Return each example's. It is NaN just if an entry is, and is ten times as fast as testing each."""
     total = None
     for given in inputs.values():
         if given.is_floating_point() and given.layout == torch.strided and given.ndim and given.shape[0] == examples:
             rows = given if given.ndim > 1 else given[:, None]
             norm = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.ndim)))
             total = norm if total is None else total + norm
-    return None if total is None else total.isnan()
+    return total
 
 
 def read_head(wrapped: WrappedModel, output: Any, recorder: Recorder, head: Head) -> MemberFeatures:

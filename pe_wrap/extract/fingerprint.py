@@ -10,14 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..base.internals import own_weights, registries
+from ..base.internals import edit_counts, own_weights, registries
 from ..base.nested import leaves
 from .model import Chained
 
 _COPIED = 2**14
 """The most entries of a head that are compared along with the samples. A larger one is compared where it lies."""
+_ALL = 2**22
+"""Models with at most so many entries together are compared in full on each call."""
 _SAMPLED = 16
-"""Entries compared in each tensor outside the head."""
+"""Entries compared in each tensor outside the head of larger ones."""
 _HASHED = 2**20
 """Entries hashed at a time. Each part of a float64 tensor is narrowed by itself, so stored digests depend on it."""
 
@@ -59,7 +61,7 @@ class Fingerprint(NamedTuple):
 
     digest: str
     kinds: str | None = None
-    """Its modules' classes. A file does not hold them, so they are those of the model that it is loaded for."""
+    """Its modules' classes. After `load`, they are those of the model that the file was loaded for."""
 
 
 def kinds_of(model: nn.Module) -> str:
@@ -68,9 +70,10 @@ def kinds_of(model: nn.Module) -> str:
 
 
 class Snapshot:
-    """The `exact` tensors of some models, and a sample of every other. A shared module counts once.
+    """All weights of small models. Of large ones, the `exact` tensors and a sample of every other.
 
-    `Tensor._version` would be cheaper, but fused optimisers and edits through `.data` do not advance it.
+    It also has torch's count of each tensor's edits, which fused optimisers and edits through `.data` do not advance.
+    A shared module counts once.
     """
 
     def __init__(self, models: Iterable[nn.Module], exact: Iterable[Tensor]) -> None:
@@ -80,6 +83,10 @@ class Snapshot:
         weights = {id(part): part for module in self.modules for part in _own_parts(module) if not part.is_sparse}
         self._weights = list(weights.values())
         self._addresses = list(map(Tensor.data_ptr, self._weights))
+        self._counted = [tensor for tensor in self._weights if not tensor.is_inference()]
+        self._edits = edit_counts(self._counted)
+        if sum(map(Tensor.numel, self._weights)) <= _ALL:
+            exact = (tensor for tensor in self._weights if tensor.itemsize > 1 and not tensor.is_quantized)
         # Views of the watched entries, so that reading those on a device takes one operation.
         whole, self._small = {id(tensor) for tensor in exact}, dict[torch.device, list[Tensor]]()
         self._large = list[Tensor]()
@@ -100,14 +107,14 @@ class Snapshot:
 
     def holds(self) -> bool:
         """Tell whether that memory has kept its values. It waits once for each accelerator."""
-        return _equal(self._read(), self._values)
+        return edit_counts(self._counted) == self._edits and _equal(self._read(), self._values)
 
     def agrees(self, other: "Snapshot") -> bool:
-        """Tell whether another has the same classes of modules and the same values, on the same devices."""
+        """Tell whether another has the same classes of modules, edits and values, on the same devices."""
         first, second = (
             [*map(type, s.modules), *((t.shape, t.dtype, t.device) for t in s._values)] for s in (self, other)
         )
-        return first == second and _equal(self._values, other._values)
+        return first == second and self._edits == other._edits and _equal(self._values, other._values)
 
     def _read(self) -> list[Tensor]:
         # As bytes, NaN equals itself.

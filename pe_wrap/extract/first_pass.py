@@ -57,6 +57,7 @@ class FirstPass:
 
     def __init__(self, models: Models, spec: ExtractionSpec, requests: Sequence[Request], name: str) -> None:
         self._models, self._spec, self._requests, self.name = models, spec, requests, name
+        self.processes = models.processes
         self._sources = models.sources[requests[0].source :]
         self._settled = spec.likelihood if spec.members else None
         self.found: ModelSpec | None = None

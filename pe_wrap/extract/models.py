@@ -13,8 +13,8 @@ from ..base.processes import Processes
 from ..data.arguments import Argument, DataAdapter, Kind, Outputs
 from ..data.calls import Call, Collate, Unpack
 from ..data.examples import TextMemory, Texts, is_tokenizer
-from ..data.schema import aligned, index_of
-from ..data.targets import TargetForm, label_numbers
+from ..data.schema import Schema, aligned, index_of
+from ..data.targets import TargetForm, categories_of, label_numbers
 from .batches import Batch
 from .borrowing import eval_mode
 from .extractor import Extractor
@@ -62,7 +62,7 @@ class Models:
             head = spec.members[0].head
             highest = head.outputs - 1 if likelihood.coupled else 1 if likelihood.discrete else None
             outputs = Outputs(head.outputs, head.position_axes + len(head.arranged[1:]), highest)
-        collate, labels = self.collate, label_numbers(source.config for source in self.sources)
+        collate, labels = self.collate, self.labels(spec.options.columns)
         if is_tokenizer(collate):
             collate = Texts(collate, [n for source in self.sources for n in source.token_limits], labels, self._texts)
         return DataAdapter(
@@ -74,6 +74,10 @@ class Models:
             outputs=outputs,
             labels=labels,
         )
+
+    def labels(self, columns: Schema) -> dict[str, int]:
+        """Return the output that each name of a label stands for: as it was first seen, or by the models' configs."""
+        return {name: number for number, name in enumerate(columns.classes)} or self._configs_labels
 
     def batches(self, spec: ExtractionSpec, data: Any, name: str, keep_empty: bool = False) -> Iterator[Batch]:
         """Read `data`, which messages call `name`. It may be an `Argument` already."""
@@ -88,12 +92,13 @@ class Models:
             call, targets = aligned(call, columns.inputs), aligned(targets, columns.targets)
             call = language.with_decoder_inputs(call, targets, options.ignore_index)
             targets, shifts = language.aligned(call, targets, options.ignore_index, columns.shifts)
-            columns = columns._replace(shifts=shifts)
+            classes = columns.classes or tuple(categories_of(targets, self._configs_labels))
+            columns = columns._replace(shifts=shifts, classes=classes)
             if keep_empty or not call.is_empty():
                 where, index = f"batch {number} of {name}", index_of(call)
                 if index is None and (self.unpack or self.collate) and argument.kind is not Kind.EXAMPLES:
                     index = index_of(item)
-                yield Batch(call, targets, where, options.ignore_index, columns, extras, index, adapter.labels)
+                yield Batch(call, targets, where, options.ignore_index, columns, extras, index, self.labels(columns))
 
     def prepared(self, spec: ExtractionSpec, call: Call) -> Call:
         """Return the arguments of one call as the models take them."""
@@ -108,7 +113,7 @@ class Models:
             and spec.members[0].head.position_axes == 2
             and columns.shifts is not False
         )
-        return TargetForm(spec.options.ignore_index, self.label_numbers, columns.targets, shifts)
+        return TargetForm(spec.options.ignore_index, self.labels(columns), columns.targets, shifts)
 
     def check_digests(self, spec: ExtractionSpec) -> None:
         """Check, by all of their weights, that the models are the ones that were fitted."""
@@ -166,6 +171,5 @@ class Models:
         return _Settled(spec.members, self.sources, Snapshot(models, heads), {})
 
     @cached_property
-    def label_numbers(self) -> dict[str, int]:
-        """The output that each name of a label stands for, by the models' configs."""
+    def _configs_labels(self) -> dict[str, int]:
         return label_numbers(source.config for source in self.sources)

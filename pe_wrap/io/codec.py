@@ -46,8 +46,7 @@ def decode(hint: Any, stored: Any, tensors: Mapping[str, Tensor], sizes: Sizes) 
     """Undo `encode` for a value of the type `hint`. A tensor is copied only once its shape has been checked."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
-        # Of several records, the last is the one that is stored.
-        chosen = [own for own in arguments if own is not NoneType][-1]
+        chosen = next(own for own in arguments if own is not NoneType)
         return None if stored is None else decode(chosen, stored, tensors, sizes)
     if origin is Annotated:
         kind, axes = arguments
@@ -63,7 +62,7 @@ def decode(hint: Any, stored: Any, tensors: Mapping[str, Tensor], sizes: Sizes) 
     if origin is Mapping:
         return {key: decode(arguments[1], item, tensors, dict(sizes)) for key, item in stored.items()}
     if isinstance(stored, dict):
-        kind = {own.__name__: own for own in _subclasses(hint)}[stored["type"]] if "type" in stored else hint
+        kind = _subclass(hint, stored["type"]) if "type" in stored else hint
         fields = _hints(kind)
         return kind(**{name: decode(fields[name], stored[name], tensors, sizes) for name in stored if name != "type"})
     return stored
@@ -81,6 +80,14 @@ def _hints(kind: Any) -> dict[str, Any]:
     )
     hints = typing.get_type_hints(kind, include_extras=True)
     return {name: hints[name] for name in names}
+
+
+def _subclass(base: type, name: str) -> type:
+    if found := [own for own in _subclasses(base) if own.__name__ == name]:
+        return found[0]
+    raise NotImplementedError(
+        f"This release of pe_wrap has no {base.__name__} {name!r}. Upgrade it to read this state."
+    )
 
 
 def _subclasses(kind: Any) -> Iterator[type]:

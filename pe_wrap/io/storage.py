@@ -24,10 +24,8 @@ VERSION = 5
 
 
 def encode(state: State) -> tuple[codec.Tensors, str]:
-    """Return a state's tensors and its description. Of the rows that it has used, only traces are kept."""
-    if state.fit:
-        traces = {use: rows.trace() for use, rows in state.fit.rows_used.items()}
-        state = replace(state, fit=replace(state.fit, rows_used=traces))
+    """Return a state's tensors and its description. They tell nothing of which rows were used."""
+    state = replace(state, fit=state.fit and replace(state.fit, rows_used={}))
     tensors: codec.Tensors = {}
     described = codec.encode(state, tensors)
     return tensors, json.dumps({"format_version": VERSION, "state": described})

@@ -250,6 +250,10 @@ class Likelihood(ABC):
         """Return (B, J): the probabilities of hard targets. That is faster than `nll`, but they may underflow."""
         return self.nll(draws, weights, targets).neg().exp()
 
+    def expected(self, draws: Draws, weights: Tensor) -> Tensor:
+        """Return the mixture's probabilities in the form of targets, (B, C)."""
+        return self.summarise(draws, weights).probs[:, -draws.mean.shape[2] :]
+
     def member_nll(self, draws: Draws, targets: Tensor) -> Tensor:
         """Return (B, N): each member's negative log-likelihood."""
         logs, observed = self.log_terms(draws, targets)

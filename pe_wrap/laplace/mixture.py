@@ -183,9 +183,10 @@ class Mixture:
         """Apply `Likelihood.shorten` once, to the members' means: no change can be added after it."""
         if table.members[0].shortlist:
             return table
-        return self.likelihood.shorten(table, partial(self._means, table))
+        return self.likelihood.shorten(table, partial(self.means, table))
 
-    def _means(self, table: FeatureTable, rows: Rows) -> Tensor:
+    def means(self, table: FeatureTable, rows: Rows) -> Tensor:
+        """Return (N, B, C): the members' outputs, with any change of their heads."""
         logits = stacked([member.logits for member in table.members], rows, self.like)
         if self._changes is None:
             return logits

@@ -158,7 +158,7 @@ class Wording:
         return "fall in one random half of the classes, so their mix has changed"
 
     def _cut(self, indicator: Indicator) -> str:
-        """Give enough digits to tell it from the other cuts. For one beyond all held-out cells, give the last cell."""
+        """Give enough digits to tell it from the other cuts. One beyond all held-out cells is given as their end."""
         cuts, table = (
             self._indicators.reference.counts[indicator.kind].cuts[indicator.statistic],
             self._indicators.reference.table,

@@ -9,6 +9,7 @@ from ..base.nested import is_array, to_tensor
 from ..data.calls import Call
 from ..data.schema import MAX_COLUMNS, aligned
 from ..extract.models import Models
+from ..ood.curves import OVERFLOW
 from ..passes.predict import predict
 from ..passes.state import State
 from .reference import Reference
@@ -39,10 +40,10 @@ def explain(models: Models, state: State, rows: Any) -> Any:
         batches = iter(some.to(dtype).split(state.options.batch_size))
         return torch.cat([predict(models, state, Call((own,), {})).novelty_score.cpu() for own in batches])
 
-    # A cell that leaves the score unknown accounts for all of it. The others are judged with that cell filled.
+    # A cell that makes the score overflow accounts for all of it. The others are judged with that cell filled.
     expected, values = table.expected(values.double()), values.double()
     before = scores(values)
-    broken = values.isinf() | (values.isnan() & before.isnan()[:, None])
+    broken = values.isinf() | (values.isnan() & (before > OVERFLOW**0.5)[:, None])
     values, columns = expected.where(broken, values), torch.eye(values.shape[1], dtype=torch.bool)
     before = scores(values) if broken.any() else before
     replaced = torch.stack([scores(expected.where(column, values)) for column in columns], dim=1)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..adapt.class_priors import ClassPriors
 from ..base.fields import Fields
 from ..base.rows import Layout
 from ..laplace import Likelihood
@@ -93,11 +94,17 @@ class Indicators:
         counts = {**reference.counts, **({"classes": self.groups.counts} if self.groups else {})}
         self._cuts: dict[str, np.ndarray] = {}
         self.indicators: list[Indicator] = []
+        self._priors = state.section(ClassPriors)
+        self._is_multilabel = state.fitted.likelihood.name == "multilabel"
         self._budgets: list[_Budget] = []
         for name in own:
             kinds = [kind for kind in KINDS[name] if kind in counts]
             share = _STAKES[name] / sum(_STAKES[other] for other in watch) / len(kinds)
             for kind in kinds:
+                if (
+                    kind == "loss" and state.first_head.position_axes > 1
+                ):  # An example's positions may all err together.
+                    counts[kind] = counts[kind].as_if(min(counts[kind].rows, counts["novelty"].rows))
                 falls = name != "loss" and (name != "novelty" or "predictions" in watch)
                 self._add(kind, counts[kind], share, falls, _allowances(state, reference, kind, len(counts[kind].cuts)))
 
@@ -117,6 +124,8 @@ class Indicators:
         """Spend half of `false_alarm` on the bets, and a quarter each on the held-out and the stream's own bounds."""
         budget = _Budget(*map(np.hstack, zip(*self._budgets, strict=True)))
         bounds = upper_bound(budget.hits, budget.rows, budget.risk * false_alarm / 4) + budget.allowance
+        if self._priors and not self._priors.assumed.equal(self._priors.held_out):
+            bounds = bounds + 1 if self._is_multilabel else _under_other_shares(bounds, self._priors)
         return EProcess(bounds, budget.stake, false_alarm / 2)
 
     def _add(self, kind: str, counts: ExceedanceCounts, share: float, falls: bool, allowances: np.ndarray) -> None:
@@ -149,6 +158,13 @@ class Indicators:
         self._budgets.append(_Budget(*(own.reshape(2, -1) for own in np.broadcast_arrays(*budget))))
 
 
+def _under_other_shares(bounds: np.ndarray, priors: ClassPriors) -> np.ndarray:
+    """Raise bounds on held-out rates to the most that they could be, were those rows of the classes that grew most."""
+    order = priors.ratios.argsort(descending=True)
+    before, after = (np.append(0, own[order].cumsum(0).numpy()) for own in (priors.held_out, priors.assumed))
+    return np.where(bounds < 1, np.interp(bounds, before, after), bounds)
+
+
 def _allowances(state: State, reference: Reference, kind: str, count: int) -> np.ndarray:
     """Return (2, S): what to add to the held-out rows' bounds. 1 leaves only the stream's own."""
     assert state.applied.detector is not None
@@ -157,6 +173,8 @@ def _allowances(state: State, reference: Reference, kind: str, count: int) -> np
     dependent = state.first_head.position_axes > 1 and kind not in ("novelty", "peaks")
     if kind in reference.shaped:
         found[1] = 1 if kind in OF_THE_FIT else found[1]  # A fit finds the rows that it has learnt from less novel.
+    elif dependent and kind == "loss":  # Long examples weigh more among the held-out positions than in the stream.
+        found[:, :SERVED], found[:, SERVED:] = _ALLOWANCE, 1
     elif dependent or kind == "novelty":  # The held-out rows chose how the signals are joined,
         found[:] = 1
     elif kind == "signals":  # and how wide the posterior is for this one.

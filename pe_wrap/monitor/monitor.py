@@ -3,7 +3,9 @@
 import base64
 import copy
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from ..compat import results
 from ..data.schema import MAX_COLUMNS
 from ..ood.curves import LEVEL
 from ..passes.prediction import Prediction
-from ..passes.state import parts_of
+from ..passes.state import State, parts_of, same_origin
 from .causes import Cause, Runs, Wording, clearest
 from .e_process import BLOCK, EProcess
 from .indicators import Indicators, statistics_of_labels, statistics_of_rows
@@ -22,11 +24,9 @@ from .reference import Reference
 if TYPE_CHECKING:
     from ..ensemble import ProbabilisticEnsemble
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _WATCHED = {"novelty": "novelty", "predictions": "outputs", "columns": "columns"}
 """What can be watched, and the counts that it needs."""
-_IDENTIFYING = ("false_alarm", "ensemble", "watch")
-"""What a stored state must share with the monitor that takes it."""
 _CLEAR = 3.0
 """The evidence, in nats, from which something is named as a cause once the alarm has been raised."""
 _STRETCH, _LASTING = 64, 10.0
@@ -58,7 +58,7 @@ class Monitor:
     A sentence, an image or a series counts as one row, and a row of NaN counts as flagged. Threads may share it.
 
     Args:
-        pe: A calibrated ensemble. Later changes to it do not reach the monitor.
+        pe: A calibrated ensemble. After a change to it, the monitor takes only the predictions from before.
         false_alarm: The chance that independent, ordinary rows ever raise the alarm, however many there are.
         watch: Some of "novelty", "predictions" and "columns", or None for all that apply. Without "predictions",
             novelty is watched only for a rise.
@@ -68,6 +68,7 @@ class Monitor:
         self, pe: "ProbabilisticEnsemble", *, false_alarm: float = 0.01, watch: Iterable[str] | None = None
     ) -> None:
         state, self._pe = parts_of(pe).state, copy.copy(pe)
+        self._live = weakref.ref(pe)
         self._false_alarm = checks.number("false_alarm", false_alarm, 1e-12, 0.5)
         detector, reference = state.applied.detector, state.section(Reference)
         if state.first_head.sequence_first:
@@ -88,17 +89,23 @@ class Monitor:
 
     def update(self, *args: Any, **kwargs: Any) -> Status:
         """Take the next rows, in their order: a `Prediction` of this ensemble, or whatever `predict` takes."""
-        out = args[0] if len(args) == 1 and isinstance(args[0], Prediction) else self._pe.predict(*args, **kwargs)
+        if len(args) == 1 and isinstance(args[0], Prediction):
+            out = args[0]
+        elif (live := self._live()) is None or self._is_watched(parts_of(live).state):
+            out = self._pe.predict(*args, **kwargs)
+        else:
+            raise ValueError("The ensemble has changed since this monitor was started. Start a new Monitor.")
         self._check(out)
         if len(out) and "columns" in self._watch and out._fields.columns is None:
             raise ValueError(
-                f"The monitor watches a table of {len(self._runs.values)} columns, and these rows are not one. If "
-                "their width varies, pass watch=('novelty', 'predictions')."
+                f"The monitor watches a table of {len(self._runs.values)} columns, and these rows are not one, or "
+                "their prediction was pickled, which drops the inputs. Pass the rows, or if their width varies, "
+                "watch=('novelty', 'predictions')."
             )
-        with self._lock:
+        with self._all_or_nothing() as draft:
             for start in range(0, len(out), 1024):
-                self._add(out[start : start + 1024] if len(out) > 1024 else out)
-            return self._status
+                draft._add(out[start : start + 1024] if len(out) > 1024 else out)
+        return draft._status
 
     def update_labels(self, out: Prediction, targets: Any) -> Status:
         """Watch the loss, from the labels of an earlier prediction, whenever they come. It does not count the rows.
@@ -116,13 +123,12 @@ class Monitor:
         if not isinstance(out, Prediction):
             raise TypeError(f"update_labels takes the result of predict, and the targets; got {type(out).__name__}.")
         self._check(out)
-        with self._lock:
-            if len(out):
-                losses = statistics_of_labels(parts, out, targets, int(self._loss_process.rows))
-                indicators = self._losses.of({"loss": losses})
-                for block in _blocks(len(indicators), int(self._loss_process.rows)):
-                    self._bet(self._loss_process, indicators[block], max(self._status.rows - 1, 0))
-            return self._status
+        with self._all_or_nothing() as draft:
+            if len(out) and (process := draft._loss_process):
+                indicators = self._losses.of({"loss": statistics_of_labels(parts, out, targets, int(process.rows))})
+                for block in _blocks(len(indicators), int(process.rows)):
+                    draft._bet(process, indicators[block], max(draft._status.rows - 1, 0))
+        return draft._status
 
     @property
     def causes(self) -> dict[str, str]:
@@ -136,6 +142,9 @@ class Monitor:
     def state_dict(self) -> dict[str, Any]:
         """Return what it has seen as plain Python values, which JSON can hold."""
         with self._lock:
+            arrays = {key: getattr(*place) for key, place in self._arrays().items()}
+            # Together the columns' latest values are a whole row. Only one that many rows share is needed.
+            arrays["runs.values"] = np.where(self._status.rows - self._runs.since >= BLOCK, self._runs.values, np.nan)
             return {
                 "format_version": _FORMAT_VERSION,
                 "false_alarm": self._false_alarm,
@@ -143,7 +152,7 @@ class Monitor:
                 "ensemble": list(parts_of(self._pe).state.identity),
                 "status": list(self._status._replace(signals=list(self._status.signals))),  # type: ignore[arg-type]
                 "causes": list(map(list, self._past)),
-                "arrays": {key: _text(getattr(*place)) for key, place in self._arrays().items()},
+                "arrays": {key: _text(array) for key, array in arrays.items()},
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -152,11 +161,12 @@ class Monitor:
         twin = Monitor(self._pe, false_alarm=self._false_alarm, watch=self._watch)
         blank = twin.state_dict()
         state = results.monitor_state(state, blank)
-        if any(np.ravel(state[key]).tolist() != np.ravel(blank[key]).tolist() for key in _IDENTIFYING):
+        is_alike = (state["false_alarm"], list(state["watch"])) == (blank["false_alarm"], blank["watch"])
+        if not (is_alike and same_origin(state["ensemble"], blank["ensemble"])):
             raise ValueError("This state is of a monitor with another ensemble, calibration, false_alarm or watch.")
         twin._restore(state)
         with self._lock:
-            vars(self).update(vars(twin) | {"_lock": self._lock})
+            vars(self).update(vars(twin) | {"_lock": self._lock, "_live": self._live})
 
     def __repr__(self) -> str:
         return f"Monitor(false_alarm={self._false_alarm:g}, watch={self._watch}, {self._status})"
@@ -173,12 +183,28 @@ class Monitor:
         """A prediction that does not say whose it is serves only where novelty alone was counted."""
         state = parts_of(self._pe).state
         assert state.applied.detector is not None
-        allowed = [state.identity] if self._indicators.reference.is_whole else [state.identity, None]
-        if tuple(out.signals) != state.applied.detector.names or out._origin not in allowed:
+        is_known = same_origin(out._origin, state.identity) if out._origin else not self._indicators.reference.is_whole
+        if tuple(out.signals) != state.applied.detector.names or not is_known:
             raise ValueError(
                 "This prediction is of another ensemble, or of this one with another calibration. Start a new Monitor "
                 "after calibrate or adapt."
             )
+
+    def _is_watched(self, state: State) -> bool:
+        return state.calibration is not None and state.identity == parts_of(self._pe).state.identity
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator["Monitor"]:
+        """Yield a copy to work on, and take its state in one step if the work is not interrupted."""
+        with self._lock:
+            draft = object.__new__(Monitor)
+            vars(draft).update(vars(self))
+            for name in ("_process", "_loss_process", "_runs", "_history"):
+                setattr(draft, name, copy.copy(getattr(self, name)))
+            for holder, name in draft._arrays().values():
+                setattr(holder, name, getattr(holder, name).copy())
+            yield draft
+            vars(self).update(vars(draft))
 
     def _add(self, out: Prediction) -> None:
         seen = self._status.rows

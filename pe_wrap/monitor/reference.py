@@ -14,6 +14,7 @@ from ..passes.state import Section
 LEVELS = (0.0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98, 1.0)
 """The quantiles near which the cuts lie. The first and the last lie beyond all rows."""
 MAX_OUTPUTS = 256
+_SHARED = 5
 SERVED = 1
 """The column of `losses` that judges the calibrated answers."""
 
@@ -44,6 +45,10 @@ class ExceedanceCounts(NamedTuple):
         above = torch.stack([(values > cut).sum(0) for cut in cuts.T], dim=1)
         return cls(cuts, above.double(), values.isnan().sum(0).double(), cuts.new_tensor(len(values)))
 
+    def as_if(self, rows: Tensor) -> "ExceedanceCounts":
+        """Return the same shares of fewer rows."""
+        return ExceedanceCounts(self.cuts, self.above * rows / self.rows, self.missing * rows / self.rows, rows)
+
 
 class TableModel(NamedTuple):
     """One Gaussian over the W columns of ordinary rows."""
@@ -53,6 +58,7 @@ class TableModel(NamedTuple):
     """Column j holds the regression of the table's column j on the others."""
     lowest: Annotated[Tensor, "W"]
     highest: Annotated[Tensor, "W"]
+    """See `_rounded_ends`."""
     whole: Annotated[Tensor, "W"]
     """1 if all of a column's values were whole numbers, which may be codes."""
     commonest: Annotated[Tensor, "W"]
@@ -74,7 +80,7 @@ class TableModel(NamedTuple):
         filled = rows.where(known, mean)
         counts = [own.unique(return_counts=True)[1].max() for own in rows.T]
         whole = (rows.nan_to_num().frac() == 0).all(0).double()
-        return cls(mean, slopes, filled.amin(0), filled.amax(0), whole, torch.stack(counts).double() / len(rows))
+        return cls(mean, slopes, *_rounded_ends(filled), whole, torch.stack(counts).double() / len(rows))
 
     def expected(self, rows: Tensor) -> Tensor:
         """Return each cell's mean given the others, as a value that its column could have held."""
@@ -160,6 +166,18 @@ def surprisals(ranks: Tensor) -> Tensor:
     return -torch.log1p(-ranks.cpu().double().nan_to_num(1.0).clamp(max=1 - 1e-7))
 
 
+def _rounded_ends(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return round numbers just beyond each column's ends, so that neither is a cell of one of the rows.
+
+    An end that many rows share, such as 0, is no one's own and stays.
+    """
+    lowest, highest = rows.amin(0), rows.amax(0)
+    step = 10 ** ((highest - lowest).clamp(min=1e-30).log10().floor() - 1)
+    is_low_shared, is_high_shared = ((rows == end).sum(0) >= _SHARED for end in (lowest, highest))
+    below, above = ((lowest / step - 0.1).ceil() - 1) * step, ((highest / step + 0.1).floor() + 1) * step
+    return lowest.where(is_low_shared, below), highest.where(is_high_shared, above)
+
+
 def _cuts(values: Tensor, exact: bool) -> Tensor:
     """Cut midway between values that are not tied, so that rounding cannot carry many equal rows across."""
     ordered = values.sort().values if len(values) else values.new_zeros(1)
@@ -167,7 +185,8 @@ def _cuts(values: Tensor, exact: bool) -> Tensor:
     spread = ordered[count * 9 // 10] - ordered[count // 10]
     noise = 1e-6 * ordered.abs() + 1e-30 if exact else 1e-4 * ordered.abs() + 1e-3 * spread + 1e-12
     below = (ordered.diff() > noise[1:]).nonzero()[:, 0] + 1
-    first, last = ordered[:1] - 10 * noise[:1], ordered[-1:] + 10 * noise[-1:]
+    lowest, highest = _rounded_ends(ordered[:, None]) if exact else (ordered[:1], ordered[-1:])
+    first, last = lowest - 10 * noise[:1], highest + 10 * noise[-1:]
     if not len(below):
         return torch.cat([first, last.expand(len(LEVELS) - 1)])
     chosen = below[(below - count * values.new_tensor(LEVELS[1:-1])[:, None]).abs().argmin(1)]

@@ -23,6 +23,8 @@ _HEAD_WIDTH = 256
 """The most of the head's features that stand beside the earlier layers'."""
 _RIDGE = 1e-3
 """The share of a layer's mean variance that is added in each of its directions, given ample rows."""
+_FEWEST = 2.5
+"""The rows from which a class has a centre of its own."""
 FLOOR = 1e-2
 """A typical squared distance is the number of active features, so this only hides rounding."""
 
@@ -153,12 +155,15 @@ def add_rows(sums: Sums, layers: Tensor, memberships: Tensor, widths: Widths) ->
 
 
 def _clusters(sums: Sums, view: View, widths: Widths) -> Clusters:
-    """A class that is never predicted gets the overall mean as its centre."""
+    """A class of hardly any rows gets the others' mean as its centre, since its own would be one of those rows."""
     widths = widths[view.layers]
     rows, sizes, kept = sums["sizes"].sum(), sums["sizes"][:, None], slice(sum(widths))
     totals, second = sums["totals"][int(view.unit), :, kept], sums["squares"][int(view.unit), kept, kept] / rows
-    centres = (totals + 1e-9 * totals.sum(0) / rows) / (sizes + 1e-9)
-    within = second - (centres * sizes).T @ centres / rows
+    is_common = (sizes >= _FEWEST) | (sizes.max() < _FEWEST)
+    others = (totals * is_common).sum(0) / (sizes * is_common).sum()
+    centres = torch.where(sizes >= _FEWEST, totals / sizes.clamp(min=_FEWEST), others)
+    across = centres.T @ totals
+    within = second - (across + across.T - (centres * sizes).T @ centres) / rows
     # Each layer has its own ridge, so that their units do not matter. Few rows need more of it.
     ridge = _ridge(len(within), float(rows))
     for variances, squares in zip(*(m.diagonal().split(widths) for m in (within, second)), strict=True):

@@ -36,7 +36,7 @@ class Detector:
     """See `class_corrections`."""
     examples: ExampleDetector | None = None
     has_gaps: bool = False
-    """Whether held-out inputs held NaN, which the models filled. If not, such a gap is itself unusual."""
+    """Whether many held-out inputs held NaN, which the models filled. If not, such a gap is itself unusual."""
 
     @classmethod
     def fit(
@@ -90,13 +90,11 @@ class Ranker:
         self.ranks_examples, self.has_gaps = examples is not None, detector.has_gaps
 
     def __call__(self, fields: Fields, values: Tensor, gaps: Tensor | None = None) -> Fields:
-        """Add the ranks of (B, K) signals to the rows' `fields`. Rows with `gaps` in their input get NaN."""
-        surprisals = self._surprisals(finite(values))
+        """Add the ranks of (B, K) signals to the rows' `fields`. Rows with `gaps` in their input rank highest."""
+        values = finite(values if gaps is None else values.masked_fill(gaps.unsqueeze(1), torch.nan))
+        surprisals = self._surprisals(values)
         score = _corrected(_score(surprisals, self._weights, self._tail_weights), self._classes, fields.labels)
         novelty, signals = self._rank(score).clamp(0, 1), 1 - (-surprisals).exp()
-        if gaps is not None:
-            novelty, score = novelty.masked_fill(gaps, torch.nan), score.masked_fill(gaps, torch.nan)
-            signals = signals.masked_fill(gaps.unsqueeze(1), torch.nan)
         return fields._replace(novelty=novelty, novelty_score=score, signals=signals)
 
     def of_examples(self, peaks: Tensor, lengths: Tensor) -> Tensor:

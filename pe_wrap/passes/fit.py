@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..base.checks import warn
 from ..base.processes import Processes
-from ..base.rows import stacked
-from ..base.settings import computing, without_autocast
+from ..base.rows import chunks, stacked, take
+from ..base.settings import CPU, computing, without_autocast
 from ..base.sums import zero_sums
 from ..base.table import FeatureTable
-from ..calibration.temperature import own_probs
+from ..calibration.gate import Gate, Inspection
 from ..extract.first_pass import FirstPass, ModelSpec, Request
 from ..extract.models import Models
 from ..laplace import Noise
@@ -64,6 +64,8 @@ def _fit_new(models: Models, state: State, data: Any, watch: Callable[[FeatureTa
             assert reader.found is not None
             totals = totals or Totals(state, reader, reader.found)
             totals.add([table])
+            if not reader.found.likelihood.discrete:
+                totals.inspection.add(table)
             if watch:
                 watch(table)
             del table
@@ -72,6 +74,8 @@ def _fit_new(models: Models, state: State, data: Any, watch: Callable[[FeatureTa
     with computing():
         with models.processes.together():
             totals = totals or Totals(state, reader, found)
+        if not found.likelihood.discrete:  # Labels do not enter a classifier's posterior.
+            totals.inspection.finish()
         fitted = totals.finish(found, models.processes)
     models.trust(fitted.spec)
     return fitted
@@ -96,6 +100,12 @@ class Totals:
             for source, head, member in zip(reader.sources(found), found.heads, self._new, strict=True)
         ]
         self._noise = zero_sums(shapes, self._accumulators[0].device)
+        has_labels = found.likelihood.discrete and found.likelihood.dense
+        self._data = zero_sums({"rows": (), "labels": (has_labels * found.heads[0].outputs,)}, CPU)
+        self._data |= zero_sums({"norms": (2,)}, self._accumulators[0].device)
+        weights = self._state.weights[len(self._earlier) :]
+        gate = Gate(found.likelihood, weights / weights.sum(), reader.name)
+        self.inspection = Inspection(gate, state.options.seed, reader.processes, proven=False)
 
     def add(self, tables: Iterable[FeatureTable]) -> None:
         """Add the rows that count."""
@@ -104,15 +114,30 @@ class Totals:
             self._rows += int(table.counted.sum())
             for accumulator, member in zip(self._accumulators, table.members, strict=True):
                 accumulator.add(member, table.targets, rows, shown)
+            self._count(table)
             if self._noise and table.targets is not None:
                 rows = table.rows
                 means = stacked([member.logits for member in table.members], rows, self._noise["counts"])
                 add_residuals(self._noise, means, table.targets[rows], self._state.weights)
 
+    def _count(self, table: FeatureTable) -> None:
+        """Add up the logs of the inputs' lengths, and the labels."""
+        if table.input_norms is not None:
+            logs = take(table.input_norms, table.examples).log().to(self._data["norms"])
+            self._data["norms"] += torch.stack([logs.nan_to_num(0, 0, 0).sum(), logs.isfinite().sum()])
+        if table.targets is not None and len(self._data["labels"]):
+            self._data["rows"] += len(table.rows)
+            for rows in chunks(table.rows, 2**14):
+                self._data["labels"] += table.targets[rows].nansum(0)
+
     def finish(self, found: ModelSpec, processes: Processes) -> State:
         """Add the other ranks' sums, and factorise. `found` is what all ranks have agreed on."""
         with processes.together():
-            sums = [self._noise, *(own for accumulator in self._accumulators for own in accumulator.flushed())]
+            sums = [
+                self._noise,
+                self._data,
+                *(own for accumulator in self._accumulators for own in accumulator.flushed()),
+            ]
         rows = sum(processes.gather(self._rows))
         if not rows:
             raise ValueError(f"Every label in {self._reader.name} is missing or ignored, so there is nothing to fit.")
@@ -128,7 +153,17 @@ class Totals:
             for new, spec, accumulator in zip(self._new, self._reader.members(found), self._accumulators, strict=True):
                 component, loss = accumulator.finish(rows, noise, seed=self._state.options.seed + len(members))
                 members.append(replace(new, learnt=MemberFit(spec.head, spec.fingerprint, component, rows, loss)))
-        fitted = Fit(found.likelihood, noise, dtype, found.form, rows_used={TRAIN: self._reader.sketch})
+        log_norms, examples = self._data["norms"].tolist()
+        fitted = Fit(
+            likelihood=found.likelihood,
+            noise=noise,
+            dtype=dtype,
+            form=found.form,
+            log_input_norm=log_norms / examples if examples else None,
+            label_counts=self._data["labels"] if self._data["rows"] else None,
+            labelled_rows=int(self._data["rows"]),
+            rows_used={TRAIN: (self._reader.sketch,)},
+        )
         return State(replace(self._state.options, columns=found.columns), tuple(members), fitted)
 
 
@@ -173,7 +208,7 @@ class ConfidenceCheck:
         table, predictive = FeatureTable.joined(self._tables).of_members(state.active), state.predictive(device)
         with computing(), without_autocast(device):
             draws = (predictive.draws(moments) for _, moments in predictive.chunks(table))
-            both = [[own_probs(likelihood, each, predictive.weights) for each in (own.plain(), own)] for own in draws]
+            both = [[likelihood.expected(each, predictive.weights) for each in (own.plain(), own)] for own in draws]
         plain, wide = (torch.cat(column).cpu() for column in zip(*both, strict=True))
         # Models that are sure and wrong deserve the doubt.
         if table.targets is not None and (plain - table.targets).abs().nan_to_num().amax(1).mean() > _WRONG:

@@ -11,12 +11,14 @@ from ..base.processes import Processes
 from ..base.rows import chunks, first_copies
 from ..base.settings import CPU, computing, without_autocast
 from ..base.table import FeatureTable
-from ..calibration.sample import CalibrationSet, Sample, calibration_set
+from ..calibration.gate import Gate
+from ..calibration.sample import Sample
+from ..calibration.sets import CalibrationSet, calibration_set
 from ..extract.batches import Batch
 from ..extract.models import Models
 from ..laplace.mixture import Mixture
 from .fit import Totals, first_pass, without_posteriors
-from .state import State
+from .state import CROSS_FIT, State
 
 FOLDS = 5
 _MANY = 50
@@ -28,8 +30,6 @@ class Fold(NamedTuple):
 
     state: State
     rows: CalibrationSet
-    tables: Sequence[FeatureTable]
-    """The whole examples that the rows were sampled from, if they were kept."""
 
 
 class Split(NamedTuple):
@@ -65,13 +65,12 @@ class Split(NamedTuple):
 
 def whole_examples(tables: Iterable[FeatureTable], seed: int, processes: Processes) -> list[FeatureTable]:
     """Keep a stream's tables or, if they are too large, a sample of them. Every rank gets those of all."""
-    with computing():
-        sample = Sample(seed, processes)
-        with processes.together():
-            for table in tables:
-                sample.add(table)
-                del table
-        return [part.table for part in sample.gathered()]
+    sample = Sample(seed, processes)
+    with processes.together():
+        for table in tables:
+            sample.add(table)
+            del table
+    return [part.table for part in sample.gathered()]
 
 
 def out_of_fold(split: Split, states: Iterable[State], device: torch.device) -> list[Fold]:
@@ -81,7 +80,7 @@ def out_of_fold(split: Split, states: Iterable[State], device: torch.device) -> 
         tables = split.where(torch.tensor(number).eq)
         mixture = state.mixture(device, state.fitted.likelihood.prior_factor)
         if rows := fold_set(mixture, tables, state.options.seed, share=1 / FOLDS):
-            folds.append(Fold(state, rows, tables))
+            folds.append(Fold(state, rows._replace(tables=tables)))
     return folds
 
 
@@ -106,13 +105,16 @@ def cross_fit(
             f"Without train_data, {name} is split in {FOLDS}, so it needs at least that many examples; got "
             f"{count}. Several hundred rows are better."
         )
+    with computing(), without_autocast(models.device):
+        weights = state.weights[found.requests] / torch.tensor(found.requests).bincount()[found.requests]
+        (tables,) = Gate(found.likelihood, weights, name).admitted(tables)
     split = Split.of(tables, torch.Generator().manual_seed(state.options.seed), bool(reader.sketch.varied))
 
     def fitted_without(fold: int) -> State:
         totals = Totals(state, reader, found, labelled)
         totals.add(split.where(torch.tensor(fold).ne))
         fitted = totals.finish(found, Processes())
-        return replace(fitted, fit=replace(fitted.fitted, cross_fitted=True))
+        return replace(fitted, fit=replace(fitted.fitted, cross_fitted=True, rows_used={CROSS_FIT: (reader.sketch,)}))
 
     with models.processes.together(), computing(), without_autocast(models.device):
         folds = out_of_fold(split, map(fitted_without, range(FOLDS)), models.device)

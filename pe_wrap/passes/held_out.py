@@ -10,17 +10,18 @@ from ..base.nested import children
 from ..base.settings import computing, without_autocast
 from ..calibration import calibrate as calibration
 from ..calibration.calibrate import Answers
+from ..calibration.gate import Gate
 from ..calibration.records import CalibrationOptions, Scaling
-from ..calibration.sample import CalibrationSet, calibration_set
 from ..calibration.scaling import LabelledRows, Temperatures
+from ..calibration.sets import CalibrationSet, calibration_set, label_counts
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.overlap import RowSketch
 from ..extract.batches import Batch
 from ..extract.models import Models
 from ..extract.tables import extract
 from ..laplace.mixture import Mixture
-from .folds import Fold, cross_fit, fold_set, whole_examples
-from .state import CALIBRATE, TRAIN, Section, State
+from .folds import Fold, cross_fit
+from .state import CALIBRATE, Section, State
 
 MIN_ROWS = 20
 MIN_FOREIGN = 10
@@ -67,7 +68,7 @@ def calibrate(
     state, sets = reading.state, [fold.rows for fold in reading.folds]
     start = state.applied
     if sets[0].targets is not None or start.detector is None:  # Otherwise the predictions stay, and their options too.
-        start = replace(start, options=options)
+        start = replace(start, options=replace(options, usual_shares=state.fitted.has_shares_of(*label_counts(sets))))
     if state.fitted.cross_fitted and not start.labelled:
         # A posterior from a few rows is far wider than the model's own, and without targets nothing can narrow it.
         start = replace(start, scaling=Scaling(spread=0.0))
@@ -88,6 +89,26 @@ def calibrate(
     )
 
 
+class Started(NamedTuple):
+    """Data whose first batch has been looked at."""
+
+    state: State
+    """With any names of columns and classes that it had not seen."""
+    batches: Iterator[Batch]
+    first: Batch | None
+    has_targets: bool
+
+
+def started(models: Models, state: State, data: Any, name: str) -> Started:
+    """Begin to read `data`. All ranks learn from the first batch that any has."""
+    with models.processes.together():
+        batches = models.batches(state.spec, data, name)
+        first = next(batches, None)
+    starts = list(filter(None, models.processes.gather(first and (first.targets is not None, first.columns))))
+    state = replace(state, options=replace(state.options, columns=starts[0][1])) if starts else state
+    return Started(state, chain([first] if first else [], batches), first, any(labelled for labelled, _ in starts))
+
+
 def read_held_out(
     models: Models,
     state: State,
@@ -102,15 +123,9 @@ def read_held_out(
 
     If `labelled` is None, the first batch says whether there are targets. `whole` asks for each fold's tables.
     """
-    processes = models.processes
     with computing():
-        with processes.together():
-            batches = models.batches(state.spec, data, name)
-            first = next(batches, None)
-        starts = list(filter(None, processes.gather(first and (first.targets is not None, first.columns))))
-        labelled = labelled or any(has_targets for has_targets, _ in starts)
-        state = replace(state, options=replace(state.options, columns=starts[0][1])) if starts else state
-        batches = chain([first] if first else [], batches)
+        state, batches, first, has_targets = started(models, state, data, name)
+        labelled = labelled or has_targets
         batches = batches if labelled else _without_targets(models, batches)
 
         # Fitting again without targets would move predictions that targets have calibrated.
@@ -119,11 +134,12 @@ def read_held_out(
             state = folds[0].state
         else:
             factor = state.fitted.likelihood.prior_factor if calibrating and labelled else state.applied.prior_factor
-            sketch = RowSketch()
-            fold = _read(models, state, state.mixture(models.device, factor), batches, labelled, whole, sketch)
-            sketch.merge(processes.gather)
-            warn_of_overlap(sketch, state, name, state.has_changed_heads)
-            state = replace(state, fit=state.fitted.having_used(CALIBRATE, sketch))
+            mixture, sketch = state.mixture(models.device, factor), RowSketch()
+            gate = state.gate(name, mixture) if labelled else None
+            fold = _read(models, state, mixture, batches, gate, whole, sketch)
+            sketch.merge(models.processes.gather)
+            state.fitted.refuse_used(sketch, name, allowed=[CALIBRATE])
+            state = replace(state, fit=state.fitted.having_used(CALIBRATE, sketch)) if labelled else state
             folds, grouped = [fold] if fold else [], False
     _check_enough(folds, name, MIN_ROWS if calibrating else 1, labelled)
     return Reading(state, folds, "fit" if grouped else "nothing", first and first.call)
@@ -134,7 +150,7 @@ def read_unlabelled(
 ) -> CalibrationSet:
     """Read rows whose targets are not used, for the posteriors as calibrated unless others are given."""
     mixture = mixture or state.mixture(models.device, state.applied.prior_factor)
-    fold = _read(models, state, mixture, models.batches(state.spec, data, name), labelled=False)
+    fold = _read(models, state, mixture, models.batches(state.spec, data, name), gate=None)
     _check_enough([fold] if fold else [], name, needed, labelled=False)
     assert fold is not None
     return fold.rows
@@ -145,40 +161,17 @@ def _read(
     state: State,
     mixture: Mixture,
     batches: Iterator[Batch],
-    labelled: bool,
+    gate: Gate | None,
     whole: bool = False,
     sketch: RowSketch | None = None,
 ) -> Fold | None:
-    seed, kept = state.options.seed, []
-    stream = extract(
-        models, state.spec, batches, labelled=labelled, everyone=True, shorten=mixture.shorten, sketch=sketch
-    )
-    with stream as tables:
-        if whole:
-            kept = whole_examples(tables, seed, models.processes)
-            rows = fold_set(mixture, kept, seed, share=1.0)
-        else:
-            rows = calibration_set(mixture, tables, seed, models.processes)
-    return rows and Fold(state, rows, kept)
-
-
-def warn_of_overlap(rows: RowSketch, state: State, name: str, changed_heads: bool) -> None:
-    """Point out rows that the fit has already learnt from."""
-    uses = [use for use in state.fitted.uses_of(rows) if use != CALIBRATE]
-    if uses and uses[0] != TRAIN:
-        warn(f"Many rows of {name} were used to {uses[0]}, so the result will be over-confident. Pass other rows.")
-    elif uses and state.fitted.cross_fitted:
-        remedy = "other rows" if changed_heads else "them with their targets, or pass other rows"
-        warn(
-            f"Many rows of {name} also occur in the earlier val_data, so too many new rows will be flagged. "
-            f"Pass {remedy}."
-        )
-    elif uses:
-        warn(
-            f"Many rows of {name} also occur in train_data. Models are too sure of the rows that they were trained on, "
-            "so the result will be over-confident. Hold rows out from training. If the models never saw these rows, "
-            "pass them as val_data alone."
-        )
+    """Rows without a `gate` are read without their targets."""
+    spec, labelled = state.spec, gate is not None
+    with extract(
+        models, spec, batches, labelled=labelled, everyone=True, shorten=mixture.shorten, sketch=sketch
+    ) as tables:
+        rows = calibration_set(mixture, tables, state.options.seed, models.processes, gate=gate, whole=whole)
+    return rows and Fold(state, rows)
 
 
 def _without_targets(models: Models, batches: Iterator[Batch]) -> Iterator[Batch]:

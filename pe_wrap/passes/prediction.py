@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..base import checks
-from ..base.fields import PUBLIC, Fields
+from ..base.fields import Fields
 from ..base.memory import CHUNK_ENTRIES, concatenated
 from ..base.rows import IGNORED, Layout, Rows, chunks
 from ..compat import results
@@ -24,7 +24,8 @@ from ..ood.examples import MIN_EXAMPLES
 class Prediction:
     """Detached tensors whose shapes depend on the task only. B is the batch, C the classes and K the outputs.
 
-    A per-token or per-pixel model gets a result for each position, arranged as its own output is.
+    A per-token or per-pixel model gets a result for each position, arranged as its own output is. A regression model
+    that returns (B,) gets (B,) in place of (B, 1).
     """
 
     _fields: Fields
@@ -78,7 +79,10 @@ class Prediction:
 
     @property
     def novelty(self) -> Tensor:
-        """(B,): the share of held-out rows that looked less unusual. `novelty > 0.95` flags 5% of ordinary rows."""
+        """(B,): the share of held-out rows that looked less unusual.
+
+        `novelty > 0.95` flags 5% of ordinary rows, and every row with an unexpected NaN.
+        """
         return self._field("novelty")
 
     @property
@@ -163,7 +167,7 @@ class Prediction:
 
     def to_dict(self) -> dict[str, Tensor]:
         """Return the fields that this prediction has, by name. `signals` and `std` are left out."""
-        return {name: value for name, value in self._fields.present().items() if name in PUBLIC}
+        return self._fields.public(self._axis)
 
     def to_frame(self) -> Any:
         """Return a pandas DataFrame with a row for each example, or for each real position of one.
@@ -210,15 +214,21 @@ class Prediction:
             rows = torch.arange(len(self))[rows if rows.numel() else rows.long()].reshape(-1)
         index = (slice(None), rows) if self._batch_axis else rows
         kept = None if self._index is None else self._index[rows if isinstance(rows, slice) else rows.numpy()]
-        return replace(self, _fields=self._fields.map(lambda value: value[index]), _index=kept)
+        fields = self._fields.map(lambda value: value[index])
+        inputs = Fields(columns=fields.columns).map(Tensor.clone)  # A view would keep the other examples' too.
+        return replace(self, _fields=fields.merged(inputs), _index=kept)
 
     def __repr__(self) -> str:
         shapes = (f"{name}={tuple(value.shape)}" for name, value in self.to_dict().items())
         return f"Prediction({', '.join(shapes)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Use plain containers, so that a pickle names no internal class."""
-        return vars(self) | {"_fields": self._fields.present()}
+        """Use plain containers, so that a pickle names no internal class. It holds no inputs."""
+        fields = self._fields.map(Tensor.clone).present()  # A view would be pickled with all that it is a view of.
+        return vars(self) | {"_fields": {name: value for name, value in fields.items() if name != "columns"}}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Prediction:
+        return replace(self, _fields=self._fields.map(Tensor.clone))
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         stored = results.prediction(stored)
@@ -242,7 +252,7 @@ class Prediction:
         return (targets * probs.clamp(min=1e-38).log()).sum(1)
 
     def _field(self, name: str) -> Tensor:
-        if (value := getattr(self._fields, name)) is not None:
+        if (value := self.to_dict().get(name)) is not None:
             return value
         if name.startswith("novelty"):
             raise RuntimeError(

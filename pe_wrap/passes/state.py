@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..base.fields import Fields
+from ..base.processes import Processes
 from ..base.settings import without_autocast
 from ..base.table import FeatureTable
+from ..calibration.diagnostics import shares_differ
+from ..calibration.gate import Gate, Inspection
 from ..calibration.predictive import Predictive
 from ..calibration.records import Calibration
 from ..data.arguments import InputSpec
 from ..data.calls import Call
-from ..data.overlap import RowSketch, Trace
+from ..data.overlap import RowSketch, UsedRows
 from ..extract.fingerprint import Fingerprint
 from ..extract.head import Head
 from ..extract.models import Models
@@ -26,7 +30,7 @@ from ..extract.spec import UNFITTED, ExtractionSpec, MemberOptions, MemberSpec, 
 from ..laplace import Likelihood, Noise
 from ..laplace.mixture import Component, Mixture
 
-TRAIN, CALIBRATE = "train", "calibrate"
+TRAIN, CROSS_FIT, CALIBRATE = "train", "fit the posteriors", "calibrate"
 """The core's own keys of `Fit.rows_used`."""
 
 
@@ -70,17 +74,39 @@ class Fit:
     form: InputSpec
     cross_fitted: bool = False
     """Whether held-out rows stood in for training rows. The next held-out rows then do so again."""
-    rows_used: Mapping[str, RowSketch | Trace] = field(default_factory=dict)
-    """Hashes of the latest rows that were used to do each thing, or the trace of them that was stored."""
+    log_input_norm: float | None = None
+    """The mean over the training rows, if their inputs are floats."""
+    label_counts: Annotated[Tensor, "C"] | None = None
+    """The sums of the training rows' labels."""
+    labelled_rows: int = 0
+    rows_used: Mapping[str, tuple[UsedRows, ...]] = field(default_factory=dict)
+    """Hashes of the rows that were used to do each thing. They stay in memory, and are never saved."""
+
+    def has_shares_of(self, counts: Tensor, rows: int) -> bool:
+        """Tell whether the training rows had labels, at rates that do not clearly differ from these."""
+        if self.label_counts is None or self.cross_fitted:
+            return False
+        return not shares_differ(self.label_counts, self.labelled_rows, counts, rows)
 
     def having_used(self, use: str, rows: RowSketch) -> Fit:
-        """Return it with these rows as the latest for a use."""
-        return replace(self, rows_used={**self.rows_used, use: rows})
+        """Return it with further rows for a use."""
+        return replace(self, rows_used={**self.rows_used, use: (*self.rows_used.get(use, ()), rows)})
 
-    def uses_of(self, rows: RowSketch) -> list[str]:
-        """Return what many of these rows were used for. Other uses come first, then calibrating, then training."""
-        found = [use for use, earlier in self.rows_used.items() if rows.repeats(earlier)]
-        return sorted(found, key=lambda use: (use == TRAIN, use == CALIBRATE))
+    def refuse_used(self, rows: RowSketch, name: str, allowed: Iterable[str] = ()) -> None:
+        """Refuse rows of which many have had any use that is not `allowed`."""
+        for use, earlier in self.rows_used.items():
+            if use in allowed or not any(map(rows.repeats, earlier)):
+                continue
+            if use == TRAIN:
+                raise ValueError(
+                    f"Many rows of {name} also occur in train_data. Models are too sure of the rows that they were "
+                    "trained on, so the result would be over-confident. Hold rows out from training. If the models "
+                    "never saw these rows, wrap them with these as val_data alone."
+                )
+            raise ValueError(
+                f"Many rows of {name} were already used to {use}, so the ensemble does better on them than it will on "
+                "new ones. Pass other rows."
+            )
 
 
 class Section:
@@ -164,9 +190,19 @@ class State:
 
     @cached_property
     def identity(self) -> tuple[float, ...]:
-        """A few numbers that tell its calibration from any other."""
-        ranked = self.policy or self.applied.detector
-        return tuple(ranked.rank[0, ::8].tolist()) if ranked else ()
+        """A few numbers that tell its predictions from any other state's; see `same_origin`."""
+        ranked, scaling = self.policy or self.applied.detector, self.applied.scaling
+        members = [
+            (m.weight, m.fitted.fingerprint.digest, m.fitted.component.prior_precision, m.fitted.rows)
+            for m in self.members
+        ]
+        numbers = (
+            members,
+            scaling.spread,
+            scaling.temperature,
+            None if scaling.bias is None else scaling.bias.tolist(),
+        )
+        return (*(ranked.rank[0, ::8].tolist() if ranked else ()), float(zlib.crc32(repr(numbers).encode())))
 
     @property
     def has_changed_heads(self) -> bool:
@@ -205,6 +241,16 @@ class State:
             like = torch.empty(0, dtype=self.fitted.dtype, device=device)
             return Mixture(self.fitted.likelihood, components, prior_factor, like, signals)
 
+    def gate(self, name: str, mixture: Mixture, learns: bool = False) -> Gate:
+        """Return the gate for tables of a mixture's members, which are all or the `active` ones."""
+        weights = self.weights if len(mixture.components) == len(self.members) else self.weights[self.active]
+        return Gate(self.fitted.likelihood, weights, name, mixture, self.fitted.log_input_norm, learns)
+
+    def inspection(self, name: str, device: torch.device) -> Inspection:
+        """Return the gate for one process's pass over the `active` members that keeps no rows."""
+        gate = self.gate(name, self.predictive(device).mixture)
+        return Inspection(gate, self.options.seed, Processes(), proven=self.applied.labelled)
+
     def predictive(self, device: torch.device) -> Predictive:
         """Return the predictive of the `active` members, which is built on its first use on a device."""
         if device not in self._predictives:
@@ -235,6 +281,11 @@ class State:
     def for_task(self, task: str) -> State:
         """Return it with `task` named, so that no fit guesses another."""
         return replace(self, options=replace(self.options, task=task))
+
+
+def same_origin(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Compare two results of `State.identity`, as far as the shorter goes. A stored one may lack the last number."""
+    return all(a == b for a, b in zip(first, second, strict=False))
 
 
 class Parts(NamedTuple):

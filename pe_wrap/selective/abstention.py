@@ -16,7 +16,7 @@ from ..base import checks
 from ..base.nested import to_tensor
 from ..data.schema import check_order
 from ..passes.prediction import Prediction
-from ..passes.state import parts_of
+from ..passes.state import parts_of, same_origin
 from .verdicts import Shares, Verdicts, confidences, read_verdicts
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ class Rule:
     """Says which examples to answer.
 
     Call the result of `abstention` on a `Prediction`, and that of `certify` on scores. It returns one boolean for each
-    example: a tensor for a prediction or a tensor, and otherwise a NumPy array.
+    example: a tensor for a prediction or a tensor, and otherwise a NumPy array. It refuses the predictions of any other
+    ensemble, and those of its own after a change.
     """
 
     threshold: float
@@ -44,12 +45,18 @@ class Rule:
     """If `max_error` could not be certified, about the lowest that can be. Such a rule answers nothing."""
     _takes_scores: bool = field(default=False, repr=False)
     _shares: Shares = field(default=None, repr=False)
+    _origin: tuple[float, ...] = field(default=(), repr=False)
 
     def __call__(self, out: Any) -> Any:
         if isinstance(out, Prediction) == self._takes_scores:
             wanted = "certify takes scores" if self._takes_scores else "abstention takes the result of predict"
             raise TypeError(f"A rule from {wanted}; got {type(out).__name__}.")
         if isinstance(out, Prediction):
+            if not same_origin(self._origin, out._origin or ()):
+                raise ValueError(
+                    "This prediction is of another ensemble, or of this one after a change such as adapt, so the "
+                    "rule's guarantee does not hold for it. Call abstention again."
+                )
             return confidences(out, self._shares) >= self.threshold
         answered = _scores("scores", out) >= self.threshold
         return torch.as_tensor(answered, device=out.device) if isinstance(out, Tensor) else answered
@@ -66,7 +73,7 @@ def abstention(
     Args:
         pe: A classifier. A sentence, an image or a multilabel row is answered as a whole, and is wrong if any of its
             labelled positions or labels is.
-        data: Labelled examples that were used neither to train nor to calibrate. A warning says if they were.
+        data: Labelled examples that were used neither to train nor to calibrate. Others are refused.
         max_error: The highest error rate among the examples that are answered.
         confidence: The probability, over the draw of `data`, that the rule keeps to it.
         per_class: Also keep to it among the answered examples that truly have each class, such as the positives.
@@ -81,7 +88,7 @@ def abstention(
         verdicts = read_verdicts(models, state, data, shares=None)
         rule = _rule(verdicts._replace(classes={}), max_error, confidence)
         _warn_of_badly_served(verdicts, rule)
-        return rule
+        return replace(rule, _origin=state.identity)
     # A rare class's mistakes look sure, since the common class is likelier from the start. Its share takes that out.
     shares = tuple(priors.assumed.tolist()) if priors and likelihood.name != "multilabel" else None
     verdicts, classes = read_verdicts(models, state, data, shares), likelihood.columns(state.first_head.outputs)
@@ -89,7 +96,7 @@ def abstention(
         checks.warn(
             f"data has no example of the classes {checks.brief(absent)}, so they get no guarantee of their own."
         )
-    return replace(_rule(verdicts, max_error, confidence), _shares=shares)
+    return replace(_rule(verdicts, max_error, confidence), _shares=shares, _origin=state.identity)
 
 
 def certify(confidences: Any, wrong: Any, *, max_error: float, confidence: float = 0.9) -> Rule:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import checks
 from ..base.fields import Fields
 from ..base.rows import IGNORED
 from ..base.table import FeatureTable
@@ -14,7 +13,7 @@ from ..data.overlap import RowSketch
 from ..extract.models import Models
 from ..extract.tables import extract
 from ..passes.prediction import Prediction
-from ..passes.state import CALIBRATE, TRAIN, State
+from ..passes.state import State
 
 Shares = tuple[float, ...] | None
 """The classes' shares, if the confidence is to be as though all classes were equally common."""
@@ -51,10 +50,12 @@ def read_verdicts(models: Models, state: State, data: Any, shares: Shares) -> Ve
     columns, sketch = state.fitted.likelihood.columns(state.first_head.outputs), RowSketch()
     scores, wrong, keys, count = [], [], [], 0
     batches = models.batches(state.spec, data, "data")
+    inspection = state.inspection("data", models.device)
     hooked = state.policy is not None
     with extract(models, state.spec, batches, labelled=True, hooked=hooked, finite=False, sketch=sketch) as tables:
         for table in tables:
             confidence, mistaken, (owners, classes) = _judged(state, table, shares, models.device)
+            inspection.add(table)
             scores.append(confidence)
             wrong.append(mistaken)
             keys.append(((owners + count) * columns + classes).unique())
@@ -62,9 +63,8 @@ def read_verdicts(models: Models, state: State, data: Any, shares: Shares) -> Ve
             del table
     if not count:
         raise ValueError("data has no labelled rows. If it is an iterator, it may have been used up.")
-    if uses := state.fitted.uses_of(sketch):
-        use = CALIBRATE if uses[0] == TRAIN and state.fitted.cross_fitted else uses[0]
-        checks.warn(f"Many of these rows were used to {use}, so the guarantee does not hold. Pass fresh rows.")
+    state.fitted.refuse_used(sketch, "data")
+    inspection.finish()
     examples, numbers = np.divmod(torch.cat(keys).numpy(), columns)
     by_class = {int(number): examples[numbers == number] for number in np.unique(numbers)}
     return Verdicts(torch.cat(scores).double().numpy(), torch.cat(wrong).numpy(), by_class)
