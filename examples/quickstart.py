@@ -65,7 +65,7 @@ stages = {
 print(f"{'':15}{'error':>7}{'flagged by pe_wrap':>20}{'by low confidence':>20}{'by disagreement':>20}")
 figure, rows = plt.subplots(3, 12, figsize=(10, 3.9), layout="constrained")
 for axes, (name, (inputs, out, plain_flags)) in zip(rows, stages.items(), strict=True):
-    wrong, flagged = out.labels != test_y, ~(out.novelty <= 0.95)
+    wrong, flagged = out.labels != test_y, out.novelty > 0.95
     rates = "".join(f"{flags.float().mean():20.0%}" for flags in (flagged, *plain_flags))
     print(f"{name:15}{wrong.float().mean():7.0%}{rates}")
     for row, ax in enumerate(axes):  # The first twelve test rows, as they come.

@@ -125,6 +125,23 @@ def test_renumbered_classes_are_refused(call, task, renumber):
         CALLS[call](task, (x, renumber(y)))
 
 
+def test_many_classes_with_two_rows_each_and_sparse_rows():
+    """A bag of words: each class has a word of its own, and each row three others."""
+    model = nn.Linear(6000, 150, bias=False).requires_grad_(False)
+    model.weight.copy_(9 * torch.eye(150, 6000))
+
+    def texts():
+        y = torch.arange(300) % 150
+        return torch.zeros(300, 6000).scatter_(1, torch.cat([y[:, None], torch.randint(150, 6000, (300, 3))], 1), 1), y
+
+    model, train, (x, y) = nn.Sequential(model, nn.Linear(150, 150)), texts(), texts()
+    model[1].load_state_dict({"weight": torch.eye(150), "bias": torch.zeros(150)})
+    pe = wrap(model, train, prior_precision=1e3)
+    for rows, cause in (((x, (y + 1) % 150), "numbered otherwise"), (train, "also occur in train_data")):
+        with pytest.raises(ValueError, match=cause):
+            pe.calibrate(rows)
+
+
 def test_a_refusal_changes_nothing_and_abstention_passes_the_gate_too():
     pe, (x, y) = wrapped("classification"), draw("classification", 300)
     before = copy.copy(pe)

@@ -138,10 +138,10 @@ def test_a_collators_own_decoder_inputs_change_nothing():
     assert "Give the answer's tokens as labels" in " ".join(error.value.__notes__)
 
 
-def test_padding_that_was_left_in_an_answer_is_pointed_out():
+def test_padding_that_was_left_in_an_answer_is_refused():
     model = t5()
     batch = batch_for(model)
-    with pytest.warns(UserWarning, match="end in the padding token 0"):
+    with pytest.raises(ValueError, match="end in the padding token 0"):
         ProbabilisticEnsemble.from_models(model, [batch | {"labels": batch["labels"].clamp(min=0)}], **EXACT)
 
 

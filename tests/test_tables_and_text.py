@@ -112,7 +112,7 @@ def test_a_graph_gives_its_targets_and_is_left_alone():
     model, graph = Net(run, layers=problem().models[0]), SimpleNamespace(x=X / 2, y=Y)
     assert_close(wrap(model, [graph])(graph), wrap(model.layers, (X, Y))(X))
     assert torch.equal(graph.x, X / 2)
-    with pytest.warns(UserWarning, match="has masks, so its labels are not used"):
+    with pytest.raises(ValueError, match="has masks, and its training nodes"):
         wrap(model, [graph], [SimpleNamespace(x=X / 3, y=Y, train_mask=Y > 0)])
 
 
@@ -281,13 +281,13 @@ def test_predict_takes_the_table_that_unpack_splits():
         assert_close(pe(given), wrap(model, (X, Y))(X))
 
 
-def test_padding_that_the_mask_cannot_mark_is_pointed_out_and_an_empty_sentence_has_no_rank():
+def test_padding_that_the_mask_cannot_mark_is_refused_and_an_empty_sentence_has_no_rank():
     class Shifted(Tagger):
         def forward(self, input_ids, attention_mask):
             return super().forward(input_ids)[:, 1:]
 
     batch = sentences(50, pad=0)
-    with pytest.warns(UserWarning, match="padded positions count"):
+    with pytest.raises(ValueError, match="padded positions would count"):
         wrap(Shifted(), [batch | {"labels": batch["labels"][:, 1:]}])
     pe = wrap(Tagger(), [sentences(50)], [sentences(50)])
     batch["attention_mask"][0] = 0

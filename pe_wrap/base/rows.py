@@ -157,4 +157,4 @@ def folded(values: Tensor, width: int) -> Tensor:
     if values.shape[-1] <= width:
         return values
     whole = F.pad(values, (0, short)) if (short := -values.shape[-1] % width) else values
-    return torch.unflatten(whole, -1, (-1, width)).sum(-2)
+    return torch.unflatten(whole, -1, (-1, width)).sum(-2, dtype=values.dtype)

@@ -16,6 +16,10 @@ _FEWEST = 50
 """With fewer rows, a hard shift cannot be told from labels in another order."""
 _FEW_OUTPUTS = 16
 """Among more outputs some are nearly constant, so a finding must hold for most of them."""
+_RENUMBERED = (
+    "the targets are numbered otherwise than the models' outputs: {}. Number them as they were in training. If their "
+    "meaning has really changed, call adapt"
+)
 
 
 def about_order(outputs: Tensor, targets: Tensor, discrete: bool, features: Callable[[], Tensor]) -> str | None:
@@ -67,10 +71,23 @@ def about_numbering(outputs: Tensor, targets: Tensor, discrete: bool) -> str | N
         zip(lost.nonzero()[:, 0][clear].tolist(), found.tolist(), strict=True),
     )
     examples = ", ".join(f"output {output} fits {kind} {partner}" for output, partner in list(pairs)[:3])
-    return (
-        f"the targets are numbered otherwise than the models' outputs: {examples}. Number them as they were in "
-        "training. If their meaning has really changed, call adapt"
-    )
+    return _RENUMBERED.format(examples)
+
+
+def about_grouping(probs: Tensor, targets: Tensor) -> str | None:
+    """Look for another numbering where each class has few rows: the models group the rows rightly, yet are wrong."""
+    (confidence, predicted), labels, classes = probs.max(1), targets.argmax(1), probs.shape[1]
+    claimed, right = float(confidence.mean()), float((predicted == labels).double().mean())
+
+    def pairs(groups: Tensor) -> int:
+        sizes = groups.unique(return_counts=True)[1]
+        return int((sizes * (sizes - 1)).sum()) // 2
+
+    in_both, in_either = pairs(predicted * classes + labels), max(pairs(predicted), pairs(labels))
+    by_chance = pairs(predicted) * pairs(labels) / max(1, len(labels) * (len(labels) - 1) / 2)
+    if right < 0.1 * claimed and in_both > max(10, 5 * by_chance, 0.4 * claimed**2 * in_either):
+        return _RENUMBERED.format(f"they sort the rows into the right groups, but {right:.0%} of their labels agree")
+    return None
 
 
 def about_units(outputs: Tensor, targets: Tensor, learns: bool) -> str | None:

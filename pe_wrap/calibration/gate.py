@@ -149,6 +149,7 @@ class Gate:
         if not self.learns:
             self._refuse(self._about_scale(sizes[:, 0], outputs, targets))
             self._refuse(diagnostics.about_numbering(outputs, targets, discrete))
+            self._refuse(diagnostics.about_grouping(outputs, targets) if self.likelihood.coupled else None)
         if not discrete:
             self._refuse(diagnostics.about_units(outputs, targets, self.learns))
         some = sampled(len(targets), 2000)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base.checks import warn
 from ..base.nested import is_array, rebuilt, to_tensor
 from ..base.rows import IGNORED
 from .calls import Call, Signature, target_tensor, targets_in
@@ -78,8 +77,8 @@ class Language(NamedTuple):
     def _decoder_inputs(self, labels: Tensor, ignore_index: int) -> Tensor:
         config = self.model.config
         if config.pad_token_id != config.eos_token_id and (labels[:, -1] == config.pad_token_id).any():
-            warn(
-                f"Some labels end in the padding token {config.pad_token_id}, which then counts as part of the answer. "
+            raise ValueError(
+                f"Some labels end in the padding token {config.pad_token_id}, which would count as part of the answer. "
                 f"Replace it by {ignore_index}."
             )
         if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..base.nested import is_array, leaves, to_tensor
-from ..base.rows import take
+from ..base.rows import folded, take
 from .calls import Call
 
 _KEPT = 4096
@@ -96,19 +96,19 @@ class RowSketch(UsedRows):
 
 
 def _columns(array: Tensor, real: Tensor | None) -> Tensor:
-    """Return some columns in one type, so that a change of type hides nothing. Padding becomes zeros at the end."""
+    """Return the bits of the rows in float32, so that their type hides nothing. Padding becomes zeros at the end."""
     array = array.detach().real if array.is_complex() else array.detach()
     if real is not None and real.shape == array.shape[:2]:
         real = real.to(array.device)
         order = (~real).to(torch.uint8).argsort(dim=1, stable=True)[:, :_COLUMNS, None]
         rows = array.reshape(*real.shape, -1).masked_fill(~real[..., None], 0).take_along_dim(order, 1).flatten(1)
-        return rows[:, :_COLUMNS].float().contiguous()
-    rows = array.flatten(1)
-    return rows[:, :: -(-rows.shape[1] // _COLUMNS)].float().contiguous()
+        return rows[:, :_COLUMNS].float().contiguous().view(torch.int32)
+    # Whole numbers add up exactly, and every column must count, since a bag of words has few that are not 0.
+    return folded(array.flatten(1).float().contiguous().view(torch.int32), _COLUMNS)
 
 
 def _hash_rows(rows: Tensor) -> Tensor:
-    bits = rows.view(torch.int32).long()
+    bits = rows.long()
     return ((bits ^ (bits >> 19)) * _multipliers(rows.device)[: rows.shape[1]]).sum(1)
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from ..base.checks import warn
 from ..base.settings import computing, without_autocast
 from ..base.table import FeatureTable, MemberFeatures
 from ..data.arguments import InputSpec
@@ -120,7 +119,6 @@ class FirstPass:
         return self._spec.options.task or declared_task([source.config for source in self._sources])
 
     def _tables(self, batches: Iterable[Batch], labelled: bool | None) -> Tables:
-        warned = False
         with computing(), eval_mode([module for source in self._sources for module in source.model.modules()]):
             for batch in batches:
                 if self.found is not None:
@@ -135,10 +133,10 @@ class FirstPass:
                 wanted = batch.targets is not None or not likelihood.discrete if labelled is None else labelled
                 table = batch.completed(likelihood, table, wanted, guessed=self._named is None and head.link is None)
                 batch.add_to(self.sketch, table, self._sources[0], head.padding)
-                if not warned and (warned := _counts_padding(self._sources[0].signature.named(batch.call), table)):
-                    warn(
-                        f"In {batch.where}, the outputs do not lie as attention_mask does, so padded positions count. "
-                        "Give them the label -100."
+                if _counts_padding(self._sources[0].signature.named(batch.call), table):
+                    raise ValueError(
+                        f"In {batch.where}, the outputs do not lie as attention_mask does, so padded positions would "
+                        "count. Give them the label -100."
                     )
                 with without_autocast(self._models.device):
                     table = likelihood.shorten(table)

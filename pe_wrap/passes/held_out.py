@@ -188,8 +188,8 @@ def _without_targets(models: Models, batches: Iterator[Batch]) -> Iterator[Batch
                 f"them: {UNPACK_REMEDY}"
             )
         if not number and "train_mask" in (children(given) or {}):
-            warn(
-                f"The graph in {batch.where} has masks, so its labels are not used and all nodes rank novelty. Pass "
+            raise ValueError(
+                f"The graph in {batch.where} has masks, and its training nodes must not count as held out. Pass "
                 "[(graph, graph.y.masked_fill(~mask, -100))] to say which nodes count."
             )
         yield batch
