@@ -68,7 +68,7 @@ def _of_case(case: Case) -> list[object]:
     else:
         found += [given((x, torch.where(y < 0, y, (y + 1) % (int(case.train[1].max()) + 1)))), ""]
     if isinstance(x, Tensor) and x.is_floating_point():
-        coded = x.clone()
+        coded = x.clone(memory_format=torch.contiguous_format)
         coded.view(count, -1)[::33, 0] = -999
         found.append(given((coded, y)))
     else:
