@@ -107,13 +107,15 @@ def test_files_state_dicts_and_pickles_of_format_3(name):
         assert Monitor(pe).update(stored["prediction"]).rows == len(stored["x"])
 
 
-@pytest.mark.parametrize("name", ["vocabulary", "early-exit"])
-def test_files_state_dicts_and_pickles_of_format_4(name):
-    stored = unpickled("4-ensembles.pickle")[name]
+@pytest.mark.parametrize(
+    ("version", "name"), [(4, "vocabulary"), (4, "early-exit"), (5, "sections"), (5, "regression")]
+)
+def test_files_state_dicts_and_pickles_of_formats_4_and_5(version, name):
+    stored = unpickled(f"{version}-ensembles.pickle")[name]
     models = [member.model for member in stored["pe"].members]
     blank = ProbabilisticEnsemble.from_models(models)
     blank.load_state_dict(stored["state_dict"])
-    for pe in (stored["pe"], blank, ProbabilisticEnsemble.load(FORMATS / f"4-{name}.safetensors", models)):
+    for pe in (stored["pe"], blank, ProbabilisticEnsemble.load(FORMATS / f"{version}-{name}.safetensors", models)):
         assert repr(pe) == stored["repr"]
         out = pe.predict(stored["x"])
         found = {field: getattr(out, field) for field in stored["expected"]}
@@ -127,6 +129,22 @@ def test_pickled_results_of_format_4():
     assert_close(out.log_prob(stored["y"]), stored["log_prob"])
     assert stored["per_class"](out).tolist() == stored["answered"]
     assert stored["certified"]([0.0, 1.0]).tolist() == [False, True]
+
+
+def test_pickled_results_of_format_5_and_a_monitor_of_format_3():
+    sections, regression = map(unpickled("5-ensembles.pickle").get, ("sections", "regression"))
+    for out in (sections["prediction"], sections["pe"].predict(sections["features"])):
+        assert sections["rule"](out).tolist() == sections["answered"]
+    assert_close(regression["prediction"].log_prob(regression["y"]), regression["log_prob"])
+    monitor = Monitor(regression["pe"], watch=["novelty"])
+    monitor.load_state_dict(json.loads((FORMATS / "3-monitor.json").read_text()))
+    assert monitor.update(20 * regression["x"].repeat(4, 1)) == regression["status"]
+
+
+def test_an_earlier_files_traces_serve_in_memory_and_are_not_saved_again():
+    stored = unpickled("4-ensembles.pickle")["early-exit"]
+    assert stored["pe"]._parts.state.fit.rows_used.keys() == {"train", "calibrate"}
+    assert b"bits" not in bytes(stored["pe"].state_dict()["description"].tolist())
 
 
 def test_a_monitor_of_format_2_goes_on_with_its_bets():
