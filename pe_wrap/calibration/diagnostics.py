@@ -57,14 +57,15 @@ def about_numbering(outputs: Tensor, targets: Tensor, discrete: bool) -> str | N
     claimed = _claimed(outputs, targets, pooled=False) if discrete else torch.ones(own.shape[1], dtype=own.dtype)
     own, true = own / own.norm(dim=0).clamp(min=1e-300), true / true.norm(dim=0).clamp(min=1e-300)
     has_rows = outputs.sum(0) >= 5 if discrete else own.norm(dim=0) > 0
-    lost = ((own * true).sum(0) < 0.25 * claimed) & (claimed > _SURE) & has_rows
+    is_poor = (own * true).sum(0) < 0.25 * claimed.clamp(min=_SURE)
+    lost = is_poor & (claimed > _SURE) & has_rows
     if lost.sum() < 2:
         return None
     best, partners = (own[:, lost].T @ true).max(1)
     clear = (best > (0.6 * claimed[lost] if discrete else 0.7)) & (best * len(own) ** 0.5 > 5)
     # Another numbering swaps classes among themselves. A shift sends several to one, or leaves some without a partner.
     found = partners[clear]
-    if len(found.unique()) < max(2, 0.8 * int(lost.sum())) or lost[found].double().mean() < 0.8:
+    if len(found.unique()) < max(2, 0.8 * int(lost.sum())) or is_poor[found].double().mean() < 0.8:
         return None
     kind, pairs = (
         "class" if discrete else "column",
