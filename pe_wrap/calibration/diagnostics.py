@@ -57,19 +57,19 @@ def about_numbering(outputs: Tensor, targets: Tensor, discrete: bool) -> str | N
     claimed = _claimed(outputs, targets, pooled=False) if discrete else torch.ones(own.shape[1], dtype=own.dtype)
     own, true = own / own.norm(dim=0).clamp(min=1e-300), true / true.norm(dim=0).clamp(min=1e-300)
     has_rows = outputs.sum(0) >= 5 if discrete else own.norm(dim=0) > 0
-    is_poor = (own * true).sum(0) < 0.25 * claimed.clamp(min=_SURE)
-    lost = is_poor & (claimed > _SURE) & has_rows
+    with_own = (own * true).sum(0)
+    lost = (with_own < 0.25 * claimed) & (claimed > _SURE) & has_rows
     if lost.sum() < 2:
         return None
     best, partners = (own[:, lost].T @ true).max(1)
     clear = (best > (0.6 * claimed[lost] if discrete else 0.7)) & (best * len(own) ** 0.5 > 5)
     # Another numbering swaps classes among themselves. A shift sends several to one, or leaves some without a partner.
-    found = partners[clear]
-    if len(found.unique()) < max(2, 0.8 * int(lost.sum())) or is_poor[found].double().mean() < 0.8:
+    found = partners[clear & (with_own[partners] < 0.7 * best)]
+    if len(found.unique()) < max(2, 0.8 * int(lost.sum())):
         return None
     kind, pairs = (
         "class" if discrete else "column",
-        zip(lost.nonzero()[:, 0][clear].tolist(), found.tolist(), strict=True),
+        zip(lost.nonzero()[:, 0][clear].tolist(), partners[clear].tolist(), strict=True),
     )
     examples = ", ".join(f"output {output} fits {kind} {partner}" for output, partner in list(pairs)[:3])
     return _RENUMBERED.format(examples)
@@ -101,11 +101,11 @@ def about_units(outputs: Tensor, targets: Tensor, learns: bool) -> str | None:
     factor = torch.maximum(slope, 1 / slope)
     # Poorly trained models also have a slope, but a line through their outputs would not mend most of their error.
     mended = (outputs - targets).square().nansum(0) > 4 * (1 - explained) * true.square().sum(0)
-    wrong = (
-        (factor > 5) & (explained > 0.7) if learns else ((factor > 25) | ((factor > 2.5) & mended)) & (explained > 0.2)
-    )
     deviations = torch.maximum(own.square().sum(0), true.square().sum(0)).div(rows).sqrt()
-    if not learns:
+    if learns:
+        wrong = (factor > 5) & (explained > 0.7)
+    else:  # The weaker the relation, the larger the factor must be: untrained models have small outputs.
+        wrong = ((factor > 2.5) & mended) | ((factor > 25) & (explained > 0.5)) | (factor > 250)
         wrong |= (targets - outputs).nanmean(0).abs() > 5 * deviations
     wrong &= follows
     if not (wrong.any() if len(wrong) <= _FEW_OUTPUTS else wrong.double().mean() > 0.5):
