@@ -209,11 +209,10 @@ def test_a_model_trained_with_a_pos_weight_gets_its_base_rate_back(outputs):
     assert found.tolist() == pytest.approx(y[6000:].mean(0).tolist(), abs=0.02)
 
 
-def test_a_class_without_a_held_out_row_keeps_its_probability():
+def test_a_common_class_without_a_held_out_row_keeps_its_probability():
     model, draw = exact_model()
     (x, y), (new, _) = draw(400), draw(2000)
-    with pytest.warns(UserWarning, match="No row has the class 3"):
-        pe = ProbabilisticEnsemble.from_models(model, draw(2000), (x[y != 3], y[y != 3]))
+    pe = ProbabilisticEnsemble.from_models(model, draw(2000), (x[y != 3], y[y != 3]))
     assert pe.predict(new).probs[:, 3].mean() > 0.7 * model(new).softmax(1)[:, 3].mean()
 
 

@@ -250,7 +250,7 @@ def test_direct_calls_reach_the_model_as_written():
     pe = wrap(Conditional(), (X, Y))
     assert torch.equal(pe(X, y=X), pe(2 * X))
     assert torch.equal(pe(x=[X[:3], X[3:]]), pe(torch.stack([X[:3].mean(0), X[3:].mean(0)])))
-    with pytest.warns(UserWarning, match="takes no 'mask'"):
+    with pytest.raises(ValueError, match="takes no 'mask'.*attention_mask"):
         pe({"x": X, "mask": X > 0})
 
 

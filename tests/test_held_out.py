@@ -36,11 +36,26 @@ def test_a_label_that_is_never_positive_is_rare():
     assert_close(probs[:, :2].mean(0), y[:, :2].mean(0), 0.1)
 
 
-def test_held_out_rows_of_one_answer_are_pointed_out():
+def test_held_out_rows_of_one_answer_leave_a_common_one_its_probability():
     case = problem("binary")
     x, y = case.val
-    with pytest.warns(UserWarning, match="No row has the answer 1 for output 0"):
-        case.wrap().calibrate((x[y == 0], y[y == 0]))
+    probs = case.wrap().calibrate((x[y == 0], y[y == 0])).predict(case.test[0]).probs
+    assert_close(probs[:, 1].mean(), case.test[1].float().mean(), 0.06)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("with_training_rows", [True, False])
+def test_a_rare_class_that_held_out_rows_lack_loses_its_training_weight(outputs, with_training_rows):
+    model, x = nn.Linear(4, outputs).requires_grad_(False), torch.randn(9000, 4)
+    model.weight.normal_(0, 0.4), model.bias.zero_()
+    model.bias[-1] = -6.5
+    y = model(x).sigmoid().bernoulli()[:, 0] if outputs == 1 else model(x).softmax(1).multinomial(1)[:, 0]
+    model.bias[-1] = -1
+    common = y[4000:4400] != max(1, outputs - 1)
+    val = x[4000:4400][common], y[4000:4400][common]
+    task = "binary" if outputs == 1 else "classification"
+    pe = wrap(model, (x[:4000], y[:4000]) if with_training_rows else None, val, task=task)
+    assert 2e-4 < pe.predict(x[5000:]).probs[:, -1].mean() < 5e-3
 
 
 def test_ranking_novelty_again_keeps_what_was_asked_for():

@@ -135,9 +135,9 @@ def test_a_tagger_that_is_wrong_from_its_first_sentence_raises_the_alarm():
     assert Monitor(pe).update_labels(out, (out.labels + 1) % 4).alarm
 
 
-@pytest.mark.parametrize(("is_large", "through_data"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize(("is_large", "through_data"), [(False, False), (False, True), (True, False), (True, True)])
 def test_an_edit_of_one_entry_is_noticed(is_large, through_data, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_ALL", 0 if is_large else fingerprint._ALL)
+    monkeypatch.setattr(fingerprint, "_ALL", 64 if is_large else fingerprint._ALL)
     model, x = nn.Sequential(nn.Embedding(200, 8), nn.Flatten(), nn.Linear(24, 3)), torch.randint(200, (100, 3))
     pe = wrap(model, (x, x[:, 0] % 3))
     pe.predict(x)
@@ -165,3 +165,17 @@ def test_a_regression_that_returns_a_vector_gets_vectors(tmp_path):
     assert {value.shape for value in results} == {(400,)}
     assert (out.mean - y).std() == pytest.approx(0.3, abs=0.04)
     assert_close(out.to_frame()["mean"].tolist(), out.mean)
+
+
+def test_one_edited_weight_among_many_millions_is_noticed():
+    model, x = nn.Sequential(nn.Embedding(600_000, 16), nn.Flatten(), nn.Linear(32, 3)), torch.randint(99, (40, 2))
+    pe = wrap(model, (x, x[:, 0] % 3), prior_precision=1.0)
+    pe.predict(x)
+    model[0].weight.data[555_555, 3] += 1
+    with pytest.raises(RuntimeError, match="changed"):
+        pe.predict(x[:4])
+    model[0].weight.data[555_555, 3] -= 1
+    pe.fit((x, x[:, 0] % 3))
+    model[0].weight.data[[555_555, 555_556]] = model[0].weight.data[[555_556, 555_555]]
+    with pytest.raises(RuntimeError, match="changed"):
+        [pe.predict(x[:1]) for _ in range(3)]

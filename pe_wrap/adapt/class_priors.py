@@ -10,6 +10,7 @@ from torch import Tensor
 from ..base import checks
 from ..base.fields import Fields
 from ..base.settings import computing, without_autocast
+from ..calibration.diagnostics import by_class
 from ..calibration.predictive import Predictive
 from ..calibration.sets import label_counts
 from ..data.targets import categories_of
@@ -68,7 +69,7 @@ def fit_class_priors(held_out: HeldOut) -> HeldOut:
     totals, count = probs.sum(0), len(probs)
     if held_out.labelled and held_out.labelled.row_weights is not None:  # A sample says little of a rare class.
         labels, count = label_counts(sets)
-        totals = _by_class(labels, count)
+        totals = by_class(labels, count)
     # One imagined row for each class keeps those that the rows happen to lack from seeming impossible.
     shares = (totals + 1) / (count + (probs.shape[1] if likelihood.coupled else 2))
     novelty = (targets.T @ ranks + 1e-3 * ranks.mean(0)) / (rows[:, None] + 1e-3)
@@ -90,18 +91,13 @@ def keep_class_priors(held_out: HeldOut, moved: ClassPriors | None) -> HeldOut:
     # Folds stand in for training rows, or hold new rows that the heads have learnt from.
     if trained.label_counts is None or trained.cross_fitted or state.has_changed_heads or _is_multilabel(state):
         return held_out
-    counts = _by_class(*label_counts([fold.rows for fold in held_out.reading.folds]))
+    counts = by_class(*label_counts([fold.rows for fold in held_out.reading.folds]))
     is_balanced = counts.min() >= 5 and (counts - counts.mean()).abs().max() <= max(0.5, 0.005 * float(counts.mean()))
-    before = _by_class(trained.label_counts, trained.labelled_rows) + 1
+    before = by_class(trained.label_counts, trained.labelled_rows) + 1
     shares = before / before.sum()
     if is_balanced and not state.applied.options.usual_shares and (shares - shares.mean()).abs().sum() > _UNEVEN:
         return held_out._replace(state=_moved(state, shares, from_training=True))
     return held_out
-
-
-def _by_class(counts: Tensor, rows: int) -> Tensor:
-    """One logit has two columns."""
-    return torch.cat([rows - counts, counts]) if len(counts) == 1 else counts
 
 
 def class_shares(state: State) -> Tensor:

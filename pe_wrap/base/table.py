@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .rows import Layout, Rows, indices, moved, remainder, take
+from .rows import Layout, Rows, chunks, indices, moved, remainder, take
 
 Sizes = tuple[int, ...]
 Pooled = tuple[Tensor, Tensor | None]
@@ -251,6 +251,16 @@ class FeatureTable(NamedTuple):
     def totals(self, values: Tensor) -> Tensor:
         """Sum values, one for each of the `rows`, within each example."""
         return values.new_zeros(len(self.counted), *values.shape[1:]).index_add_(0, self.owners, values)
+
+    def label_sums(self) -> Tensor:
+        """Return (C,): the sums of the targets of the rows that count, in float64."""
+        assert self.targets is not None
+        none = torch.zeros(self.targets.shape[1], dtype=torch.float64)
+        return sum((self.targets[rows].nansum(0) for rows in chunks(self.rows, 2**14)), none)
+
+    def heads_only(self) -> FeatureTable:
+        """Drop what only novelty and a monitor read."""
+        return self._replace(members=[member._replace(activations=()) for member in self.members], columns=None)
 
     def of_members(self, members: Sequence[int]) -> FeatureTable:
         """Keep what some members saw."""

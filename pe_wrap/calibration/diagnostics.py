@@ -134,6 +134,11 @@ def about_top_labels(probs: Tensor, targets: Tensor) -> str | None:
     return None
 
 
+def by_class(counts: Tensor, rows: int) -> Tensor:
+    """Map the sums of so many rows' labels to one for each column of `probs`, of which one logit has two."""
+    return torch.cat([rows - counts, counts]) if len(counts) == 1 else counts
+
+
 def shares_differ(counts: Tensor, rows: int, other_counts: Tensor, other_rows: int) -> bool:
     """Tell whether two sets of rows clearly have other rates of some label."""
     pooled = (counts + other_counts + 1) / (rows + other_rows + 2)

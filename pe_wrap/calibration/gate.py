@@ -37,6 +37,11 @@ class _Evidence(NamedTuple):
     sizes: Tensor
     """(B, K): the length of the inputs, and those of what the members made of them."""
 
+    @property
+    def errors(self) -> Tensor:
+        """(B, C): the absolute errors, or NaN without a target."""
+        return (self.outputs - self.targets).abs()
+
     def of(self, rows: Tensor) -> "_Evidence":
         return _Evidence(*(own[rows] for own in self))
 
@@ -53,7 +58,7 @@ class _Limits(NamedTuple):
 
     def outliers(self, rows: _Evidence) -> tuple[Tensor, Tensor]:
         """Mark the rows whose inputs are, and those whose targets are."""
-        errors = (rows.outputs - rows.targets).abs().nan_to_num()
+        errors = rows.errors.nan_to_num()
         by_input = (rows.sizes > self.sizes).any(1)
         by_input = by_input & (errors.amax(1) > 0.5) if self.only_if_wrong else by_input
         return by_input, ((errors / self.error_units).amax(1) > self.error) & ~by_input
@@ -115,11 +120,8 @@ class Gate:
             return
         rows = self._evidence(tables)
         by_input, by_target = self._limits(rows).outliers(rows)
-        worst = rows.targets[by_target].gather(
-            1, (rows.outputs - rows.targets)[by_target].abs().nan_to_num().argmax(1, True)
-        )
-        values, counts = worst.unique(return_counts=True)
-        errors = (rows.outputs - rows.targets).abs().nan_to_num().amax(1)
+        errors, worst = rows.errors.nan_to_num().max(1)
+        values, counts = rows.targets.gather(1, worst[:, None])[by_target].unique(return_counts=True)
         # A heavy tail may have one value far out. A code repeats, and a slip is further out still.
         if len(values) and (counts.max() > 1 or errors[by_target].max() > _GAP**2 * errors[~by_target].max()):
             raise ValueError(
@@ -177,7 +179,7 @@ class Gate:
             raise ValueError(f"In {self.name}, {finding}.")
 
     def _limits(self, rows: _Evidence) -> _Limits:
-        errors = (rows.outputs - rows.targets).abs()
+        errors = rows.errors
         sizes = torch.tensor([min(_beyond_gap(own), _EXTREME * _usual(own)) for own in rows.sizes.T])
         large = (rows.sizes > sizes).any(1)
         of_constant = (rows.targets - rows.targets.nanmean(0))[large].square().nansum()
@@ -244,7 +246,7 @@ class Inspection:
         if self._sample is None:
             entries = sum(own.logits.shape[1] + sum(part.width for part in own.parts) for own in table.members)
             self._sample = Sample(self._seed, self._processes, max_rows=min(2000, max(100, CHUNK_ENTRIES // entries)))
-        self._sample.add(table._replace(members=[own._replace(activations=()) for own in table.members], columns=None))
+        self._sample.add(table.heads_only())
 
     def finish(self) -> None:
         """Refuse the rows, if the gate does. Every rank must call it."""

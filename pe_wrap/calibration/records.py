@@ -95,6 +95,8 @@ class CalibrationOptions:
     class_bias: bool = True
     usual_shares: bool = False
     """Whether the held-out rows are known to have the training rows' shares of the classes."""
+    left_out: tuple[int, ...] = ()
+    """The classes that they lack, though the training rows had too many of them for that to be chance."""
     signal_weights: Mapping[str, float] = field(default_factory=dict)
     """Those that foreign rows have set."""
 

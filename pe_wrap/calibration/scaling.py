@@ -8,9 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..base.checks import warn
-from ..laplace import Draws, Likelihood
-from ..laplace.likelihood import log_mix
+from ..laplace import Likelihood
 from ..laplace.mixture import Moments
 from ..laplace.noise import check_labelled
 from .records import Calibration, Pooling, Scaling
@@ -67,6 +65,7 @@ def fit_scaling(rows: LabelledRows, start: Calibration, pool: bool = True) -> tu
         pooling = fit_pooling(rows.moments.mean, rows.weights, rows.targets) if pool else None
         return _with_noise(rows, start, pooling), None
 
+    rows = _with_missed_classes(rows, options.left_out)
     logits = rows.logits(rows.moments.mean, rows.weights)
     unbiased = logits.with_temperature()
     # Under other shares a bias is fitted even if it is not wanted, or the temperature would have to explain them.
@@ -88,8 +87,6 @@ def fit_scaling(rows: LabelledRows, start: Calibration, pool: bool = True) -> tu
 
     if not options.class_bias:
         scaling = replace(scaling, bias=None)
-    elif likelihood.dense and rows.row_weights is None:
-        _warn_of_unseen(likelihood, scaling(rows.moments.plain()), rows.weights, rows.targets)
     return replace(start, scaling=scaling, wide=wide, labelled=True), Temperatures(logits, unbiased, biased, pooled)
 
 
@@ -123,17 +120,20 @@ def _with_noise(rows: LabelledRows, start: Calibration, pooling: Pooling | None)
     return replace(start, noise=noise, scaling=Scaling(spread, pooling=pooling), wide=Scaling(spread), labelled=True)
 
 
-def _warn_of_unseen(likelihood: Likelihood, draws: Draws, weights: Tensor, targets: Tensor) -> None:
-    """Look for a class that never occurs, though the calibrated `draws` expect many rows of it."""
-    logs, observed = likelihood.log_terms(draws, targets)
-    known = (~targets.isnan()).repeat(1, observed.shape[1] // targets.shape[1])
-    expected = (log_mix(logs, weights).exp() * known).sum(0) * (observed.sum(0) == 0)
-    # No row where so many are expected has a chance of 1 in 100,000.
-    if (most := float(expected.max())) < math.log(1e5 * len(expected)):
-        return
-    answer, output = divmod(int(expected.argmax()), targets.shape[1])
-    name = f"the class {output}" if likelihood.coupled else f"the answer {answer} for output {output}"
-    warn(
-        f"In the held-out rows: No row has {name}, but the models expect about {most:.0f}, and it keeps that "
-        "probability. If they were trained with class weights, it is too high: pass held-out rows of every class."
-    )
+def _with_missed_classes(rows: LabelledRows, left_out: Sequence[int]) -> LabelledRows:
+    """Give half an imagined row to each class that has none, though the models expect many, unless it was `left_out`.
+
+    Such a class is rare, and the models were trained with class weights. The half is shared out by the rows' odds.
+    """
+    likelihood, is_one_logit = rows.likelihood, rows.targets.shape[1] == 1
+    if not (likelihood.dense and (likelihood.coupled or is_one_logit)):
+        return rows
+    probs = likelihood.summarise(rows.moments.plain(), rows.weights).probs
+    targets = torch.cat([1 - rows.targets, rows.targets], dim=1) if is_one_logit else rows.targets
+    is_missed = (targets.sum(0) == 0) & (probs.sum(0) > math.log(1e3 * probs.shape[1]))
+    is_missed[list(left_out)] = False
+    if not is_missed.any():
+        return rows
+    imagined = probs.logit(eps=1e-6).softmax(0) * is_missed / 2
+    targets = (targets + imagined) / (1 + imagined.sum(1, keepdim=True))
+    return rows._replace(targets=targets[:, -rows.targets.shape[1] :])

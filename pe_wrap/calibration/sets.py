@@ -137,13 +137,11 @@ class _Stream:
     def add(self, table: FeatureTable) -> None:
         mixture, waiting = self._mixture, [table]
         if table.targets is not None and mixture.likelihood.discrete and mixture.likelihood.dense:
-            for rows in chunks(table.rows, 2**14):
-                self._labels = self._labels + table.targets[rows].nansum(0)
+            self._labels = self._labels + table.label_sums()
             if not self._is_long and not self.uniform.has_room_for(table):
                 self._is_long, waiting = True, [*self.uniform.tables(), table]
             for own in waiting if self._is_long else ():
-                heads = [member._replace(activations=()) for member in own.members]
-                self.by_error.add(own._replace(members=heads, columns=None, priorities=self._priorities(own)))
+                self.by_error.add(own.heads_only()._replace(priorities=self._priorities(own)))
         self.uniform.add(table)
         if self._keeps_whole:
             self.whole.add(table)

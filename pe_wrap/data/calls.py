@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..base.checks import brief, warn
+from ..base.checks import brief
 from ..base.nested import children, common_length, is_array, leaves, map_leaves, rebuilt, to_tensor, walk
 from ..base.rows import IGNORED
 
@@ -203,7 +203,7 @@ class Signature:
     def _mapping_arrangements(self, inputs: Mapping[str, Any]) -> dict[str, Call]:
         named = {key: value for key, value in inputs.items() if key in self.keywords}
         if named and not self.any_keyword:
-            self._warn_of_unused_mask(inputs)
+            self._refuse_unused_mask(inputs)
         if named and named.keys() >= set(self.required):
             return {"keywords": Call((), dict(inputs) if self.any_keyword else named)}
         if self.inputs > 1:
@@ -217,11 +217,15 @@ class Signature:
             return {"array": Call((arrays[0],), {}), "mapping": whole}
         return {"mapping": whole}
 
-    def _warn_of_unused_mask(self, inputs: Mapping[str, Any]) -> None:
-        unfilled = [name for name in self.optional if name not in inputs]
+    def _refuse_unused_mask(self, inputs: Mapping[str, Any]) -> None:
+        """Refuse a mask under another name than the model's, which would then read the padding."""
+        slots = [name for name in self.optional if "mask" in name or "pad" in name]
         unused = [k for k, v in inputs.items() if k not in self.keywords and "mask" in str(k) and is_array(v)]
-        if unfilled and unused:
-            warn(f"The model takes no {unused[0]!r}, so it runs without it. Its optional inputs are {unfilled}.")
+        if unused and slots and inputs.keys().isdisjoint(slots):
+            raise ValueError(
+                f"The model takes no {unused[0]!r}, and would run without a mask. Rename that key to one of {slots}, "
+                "or drop it if the model needs none."
+            )
 
 
 def target_tensor(targets: Any, ignore_index: int = IGNORED, discrete: bool = True) -> Tensor | None:

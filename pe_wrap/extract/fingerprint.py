@@ -17,7 +17,10 @@ from .model import Chained
 _COPIED = 2**14
 """The most entries of a head that are compared along with the samples. A larger one is compared where it lies."""
 _ALL = 2**22
-"""Models with at most so many entries together are compared in full on each call."""
+"""Models with at most so many entries together are compared in full on each call. Of larger ones, so many are summed
+for each row of a call, going on from where the last call stopped."""
+_SUMS = 1021
+"""A checksum has so many sums, so that swapped entries change it too."""
 _SAMPLED = 16
 """Entries compared in each tensor outside the head of larger ones."""
 _HASHED = 2**20
@@ -70,7 +73,7 @@ def kinds_of(model: nn.Module) -> str:
 
 
 class Snapshot:
-    """All weights of small models. Of large ones, the `exact` tensors and a sample of every other.
+    """All weights of small models. Of large ones, the `exact` tensors, and a sample and checksums of every other.
 
     It also has torch's count of each tensor's edits, which fused optimisers and edits through `.data` do not advance.
     A shared module counts once.
@@ -98,6 +101,10 @@ class Snapshot:
                 self._small.setdefault(tensor.device, []).append(view)
         with torch.inference_mode(False):
             self._values = [tensor.clone() for tensor in self._read()]
+            others = (tensor for key, tensor in weights.items() if key not in whole and not tensor.is_quantized)
+            self._blocks = [block for tensor in others for block in _blocks(tensor)]
+            self._checksums = list(map(_checksum, self._blocks))
+        self._turn = 0
 
     def is_current(self) -> bool:
         """Tell whether the models still hold the very modules and memory that it watches."""
@@ -105,23 +112,49 @@ class Snapshot:
         same = len(items) == len(self._items) and all(map(operator.is_, items, self._items))
         return same and list(map(Tensor.data_ptr, self._weights)) == self._addresses
 
-    def holds(self) -> bool:
-        """Tell whether that memory has kept its values. It waits once for each accelerator."""
-        return edit_counts(self._counted) == self._edits and _equal(self._read(), self._values)
+    def holds(self, rows: float) -> bool:
+        """Tell whether that memory has kept its values, with work that so many `rows` of a call can afford."""
+        turns, entries = list[int](), 0
+        while len(turns) < len(self._blocks) and entries < rows * _ALL:
+            turns.append((self._turn + len(turns)) % len(self._blocks))
+            entries += 2 * len(self._blocks[turns[-1]])
+        found = [*self._read(), *(_checksum(self._blocks[turn]) for turn in turns)]
+        expected = [*self._values, *(self._checksums[turn] for turn in turns)]
+        if edit_counts(self._counted) != self._edits or not _equal(found, expected):
+            return False
+        self._turn = turns[-1] + 1 if turns else self._turn
+        return True
 
     def agrees(self, other: "Snapshot") -> bool:
         """Tell whether another has the same classes of modules, edits and values, on the same devices."""
         first, second = (
             [*map(type, s.modules), *((t.shape, t.dtype, t.device) for t in s._values)] for s in (self, other)
         )
-        return first == second and self._edits == other._edits and _equal(self._values, other._values)
+        if first != second or self._edits != other._edits or len(self._blocks) != len(other._blocks):
+            return False
+        return _equal([*self._values, *self._checksums], [*other._values, *other._checksums])
 
     def _read(self) -> list[Tensor]:
         # As bytes, NaN equals itself.
         return [*(torch.cat(views).view(torch.uint8) for views in self._small.values()), *self._large]
 
 
+def _blocks(tensor: Tensor) -> tuple[Tensor, ...]:
+    """View the memory that a tensor spans as 64-bit words, in blocks of about `_ALL` floats."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    first, end = tensor.storage_offset() * tensor.itemsize, (tensor.storage_offset() + span) * tensor.itemsize
+    memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    words = memory[first // 8 * 8 : min(end + 7, len(memory)) // 8 * 8]
+    return words.view(torch.int64).split(_ALL // 2) if len(words) else ()
+
+
+def _checksum(words: Tensor) -> Tensor:
+    whole = len(words) // _SUMS * _SUMS
+    return torch.cat([words[:whole].view(-1, _SUMS).sum(0), words[whole:]])
+
+
 def _equal(found: list[Tensor], expected: list[Tensor]) -> bool:
+    """Compare tensors, and wait once for each accelerator."""
     differences = dict[torch.device, list[Tensor]]()
     for one, other in zip(found, expected, strict=True):
         if not one.is_cpu:

@@ -1,5 +1,6 @@
 """The user's models: the way to read data for them, and the check that they are the ones that were fitted."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -129,9 +130,9 @@ class Models:
         """Take the models as they are now for the fitted ones. The caller has just compared their digests."""
         self._settled = self._settle(spec)
 
-    def running(self, spec: ExtractionSpec) -> AbstractContextManager[None]:
-        """Check the models, and hold them in eval mode."""
-        return eval_mode(self._checked(spec).snapshot.modules)
+    def running(self, spec: ExtractionSpec, rows: float = math.inf) -> AbstractContextManager[None]:
+        """Check the models, as far as a call of so many `rows` can afford, and hold them in eval mode."""
+        return eval_mode(self._checked(spec, rows).snapshot.modules)
 
     def extractor(self, members: Sequence[int], hooked: bool) -> Extractor:
         """Return the map from a call to some members' features, while `running`. Only novelty needs them `hooked`."""
@@ -143,12 +144,12 @@ class Models:
             settled.extractors[key] = Extractor(sources, [member.head for member in chosen], hooked)
         return settled.extractors[key]
 
-    def _checked(self, spec: ExtractionSpec) -> _Settled:
+    def _checked(self, spec: ExtractionSpec, rows: float) -> _Settled:
         """Check the models by a sample of their weights, or by all if that sample has changed or was never taken."""
         known = self._settled
         if known and (known.members != spec.members or known.sources != self.sources):
             known = None
-        if known and known.snapshot.is_current() and known.snapshot.holds():
+        if known and known.snapshot.is_current() and known.snapshot.holds(rows):
             return known
         if not known:
             self.check_digests(spec)

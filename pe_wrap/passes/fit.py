@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..base.checks import warn
 from ..base.processes import Processes
-from ..base.rows import chunks, stacked, take
+from ..base.rows import stacked, take
 from ..base.settings import CPU, computing, without_autocast
 from ..base.sums import zero_sums
 from ..base.table import FeatureTable
@@ -127,8 +127,7 @@ class Totals:
             self._data["norms"] += torch.stack([logs.nan_to_num(0, 0, 0).sum(), logs.isfinite().sum()])
         if table.targets is not None and len(self._data["labels"]):
             self._data["rows"] += len(table.rows)
-            for rows in chunks(table.rows, 2**14):
-                self._data["labels"] += table.targets[rows].nansum(0)
+            self._data["labels"] += table.label_sums()
 
     def finish(self, found: ModelSpec, processes: Processes) -> State:
         """Add the other ranks' sums, and factorise. `found` is what all ranks have agreed on."""

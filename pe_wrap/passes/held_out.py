@@ -68,7 +68,7 @@ def calibrate(
     state, sets = reading.state, [fold.rows for fold in reading.folds]
     start = state.applied
     if sets[0].targets is not None or start.detector is None:  # Otherwise the predictions stay, and their options too.
-        start = replace(start, options=replace(options, usual_shares=state.fitted.has_shares_of(*label_counts(sets))))
+        start = replace(start, options=state.fitted.compared_with(*label_counts(sets), options))
     if state.fitted.cross_fitted and not start.labelled:
         # A posterior from a few rows is far wider than the model's own, and without targets nothing can narrow it.
         start = replace(start, scaling=Scaling(spread=0.0))

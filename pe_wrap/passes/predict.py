@@ -10,7 +10,7 @@ from ..base import checks
 from ..base.fields import Fields
 from ..base.internals import outside_graphs
 from ..base.memory import RowBuffer, RowBuffers, concatenated
-from ..base.nested import map_leaves
+from ..base.nested import common_length, map_leaves
 from ..base.settings import borrowed_randomness, without_autocast
 from ..base.table import FeatureTable
 from ..calibration import sampling
@@ -152,7 +152,7 @@ def _for_each_batch(models: Models, state: State, call: Call, use: Callable[[Cal
     Return pandas' index of all the rows, if they have one.
     """
     spec = state.spec
-    with models.running(spec):
+    with models.running(spec, rows=common_length(call) or math.inf):
         only = call.args[0] if len(call.args) == 1 and not call.kwargs else None
         if isinstance(only, Features):
             for table in only._tables_for(state):

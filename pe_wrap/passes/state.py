@@ -16,10 +16,10 @@ from ..base.fields import Fields
 from ..base.processes import Processes
 from ..base.settings import without_autocast
 from ..base.table import FeatureTable
-from ..calibration.diagnostics import shares_differ
+from ..calibration.diagnostics import by_class, shares_differ
 from ..calibration.gate import Gate, Inspection
 from ..calibration.predictive import Predictive
-from ..calibration.records import Calibration
+from ..calibration.records import Calibration, CalibrationOptions
 from ..data.arguments import InputSpec
 from ..data.calls import Call
 from ..data.overlap import RowSketch, UsedRows
@@ -32,6 +32,8 @@ from ..laplace.mixture import Component, Mixture
 
 TRAIN, CROSS_FIT, CALIBRATE = "train", "fit the posteriors", "calibrate"
 """The core's own keys of `Fit.rows_used`."""
+_MISSED = 7.0
+"""Where so many rows of a class are expected, none has a chance of 1 in 1,000."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,17 @@ class Fit:
     rows_used: Mapping[str, tuple[UsedRows, ...]] = field(default_factory=dict)
     """Hashes of the rows that were used to do each thing. They stay in memory, and are never saved."""
 
-    def has_shares_of(self, counts: Tensor, rows: int) -> bool:
-        """Tell whether the training rows had labels, at rates that do not clearly differ from these."""
+    def compared_with(self, counts: Tensor, rows: int, options: CalibrationOptions) -> CalibrationOptions:
+        """Note in `options` how the sums of so many held-out rows' labels compare with the training rows'."""
         if self.label_counts is None or self.cross_fitted:
-            return False
-        return not shares_differ(self.label_counts, self.labelled_rows, counts, rows)
+            return replace(options, usual_shares=False, left_out=())
+        expected = by_class(self.label_counts, self.labelled_rows) * rows / self.labelled_rows
+        is_left_out = (by_class(counts, rows) == 0) & (expected > _MISSED)
+        return replace(
+            options,
+            usual_shares=not shares_differ(self.label_counts, self.labelled_rows, counts, rows),
+            left_out=tuple(is_left_out.nonzero()[:, 0].tolist()),
+        )
 
     def having_used(self, use: str, rows: RowSketch) -> Fit:
         """Return it with further rows for a use."""
