@@ -58,7 +58,7 @@ class ClassPriors(Section):
 
 def fit_class_priors(held_out: HeldOut) -> HeldOut:
     """A class without a held-out row is taken to be as novel as the rest."""
-    likelihood, (fields, targets, _, independent) = held_out.state.fitted.likelihood, held_out.answers
+    likelihood, (fields, targets, _, independent, _) = held_out.state.fitted.likelihood, held_out.answers
     if targets is None or not (likelihood.discrete and likelihood.dense):
         earlier = held_out.earlier.section(ClassPriors)  # Its classes' novelty was measured in other ranks.
         return held_out.with_section(earlier and replace(earlier, rows=0 * earlier.rows))

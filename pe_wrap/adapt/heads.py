@@ -97,7 +97,7 @@ def adapt(models: Models, state: State, data: Any) -> HeldOut:
 
     # The heads' change holds any bias that the rows call for. A second one would unlearn a label that they lack.
     options, kept = replace(before.options, class_bias=False), before.scaling if before.labelled else None
-    held_out = calibrate(models, Reading(final, folds, shaped="mixture"), options, kept=kept)
+    held_out = calibrate(models, Reading(final, folds, shaped="heads"), options, kept=kept)
     after = replace(held_out.state.applied, options=before.options)
     earlier = state.section(Adaptation)
     with without_autocast(CPU):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ class Answers(NamedTuple):
     """`example_novelty` and `peaks`, if examples are ranked."""
     independent: int
     """The number of examples that the rows come from, since the positions of one are not independent."""
+    order: Tensor
+    """The indices that put the `rows` as they came, set after set. The `examples` are in that order already."""
 
 
 class Calibrated(NamedTuple):
@@ -92,7 +95,14 @@ def _with_detector(
         Fields(example_novelty=ranker.of_examples(peaks, lengths), peaks=peaks) if detector.examples else Fields()
     )
     targets = [own.targets.cpu() for own in sets if own.targets is not None]
-    answers = Answers(ranker(rows, rows.signals), torch.cat(targets) if targets else None, examples, independent)
+    starts = accumulate((own.size for own in sets), initial=0)
+    answers = Answers(
+        rows=ranker(rows, rows.signals),
+        targets=torch.cat(targets) if targets else None,
+        examples=examples,
+        independent=independent,
+        order=torch.cat([start + own.places.argsort(stable=True) for start, own in zip(starts, sets, strict=False)]),
+    )
     return replace(calibration, detector=detector, options=options), answers
 
 

@@ -42,6 +42,8 @@ class CalibrationSet(NamedTuple):
     mixture: Mixture
     moments: Moments
     targets: Tensor | None
+    places: Tensor
+    """(B,): sorting the rows by these puts related ones next to each other, as the stream had them."""
     labelled: Labelled | None
     """The rows that choose the scaling. They are the same, unless a long stream's rare classes would be lost."""
     label_counts: Tensor
@@ -102,11 +104,13 @@ def calibration_set(
             parts, favoured = (list(map(_counted, *pair)) for pair in zip((parts, favoured), admitted, strict=True))
             del admitted
         labelled = _weighted(mixture, favoured, stream.by_error.threshold) if favoured else None
+        places = torch.cat([part.keys for part in parts]).argsort()
         moments, rest = _in_order(mixture, parts, signals=True)
     return CalibrationSet(
         mixture=mixture,
         moments=moments,
         targets=rest.targets,
+        places=places,
         labelled=labelled or (None if rest.targets is None else Labelled(mixture, moments, rest.targets)),
         label_counts=labels,
         rows=rows,

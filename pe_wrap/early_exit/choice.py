@@ -217,7 +217,8 @@ def _served(rule: EarlyExit, batches: Sequence[_Batch], device: torch.device) ->
         examples.append(Fields(example_novelty=fields.example_novelty, peaks=fields.peaks))
         targets.append(table.targets[counted])
     count = sum(len(batch.table.counted) for batch in batches)
-    return Answers(Fields.joined(rows), torch.cat(targets), Fields.joined(examples), count)
+    order = torch.arange(sum(map(len, targets)))
+    return Answers(Fields.joined(rows), torch.cat(targets), Fields.joined(examples), count, order)
 
 
 def _as_rows(table: FeatureTable, field: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ OF_THE_FIT = ("novelty", "signals", "peaks")
 """The statistics that read the posteriors or what they learnt of ordinary features."""
 OF_THE_MIXTURE = (*OF_THE_FIT, "outputs", "classes", "loss")
 """Those and the ones that read the members' weights or adapted heads."""
-_SHAPED = {"nothing": (), "fit": OF_THE_FIT, "mixture": OF_THE_MIXTURE}
+_SHAPED = {"nothing": (), "fit": OF_THE_FIT, "mixture": OF_THE_MIXTURE, "heads": OF_THE_MIXTURE}
 
 
 class ExceedanceCounts(NamedTuple):
@@ -80,6 +80,7 @@ class TableModel(NamedTuple):
         filled = rows.where(known, mean)
         counts = [own.unique(return_counts=True)[1].max() for own in rows.T]
         whole = (rows.nan_to_num().frac() == 0).all(0).double()
+        mean = _rounded(mean, deviation / 20)
         return cls(mean, slopes, *_rounded_ends(filled), whole, torch.stack(counts).double() / len(rows))
 
     def expected(self, rows: Tensor) -> Tensor:
@@ -108,7 +109,7 @@ class Reference(Section):
 
 def fit_reference(held_out: HeldOut) -> HeldOut:
     """Count the held-out rows' answers. Without targets, an earlier count of the loss stays."""
-    likelihood, (rows, targets, examples, _) = held_out.state.fitted.likelihood, held_out.answers
+    likelihood, (rows, targets, examples, *_) = held_out.state.fitted.likelihood, held_out.answers
     sets, shaped = [fold.rows for fold in held_out.reading.folds], _SHAPED[held_out.reading.shaped]
     # Of several fits only the first serves, so only the rows that were held out from it speak for its signals.
     signals = rows.signals if shaped else rows.signals[: sets[0].size]
@@ -190,4 +191,11 @@ def _cuts(values: Tensor, exact: bool) -> Tensor:
     if not len(below):
         return torch.cat([first, last.expand(len(LEVELS) - 1)])
     chosen = below[(below - count * values.new_tensor(LEVELS[1:-1])[:, None]).abs().argmin(1)]
-    return torch.cat([first, (ordered[chosen - 1] + ordered[chosen]) / 2, last])
+    middles, gaps = (ordered[chosen - 1] + ordered[chosen]) / 2, ordered[chosen] - ordered[chosen - 1]
+    return torch.cat([first, _rounded(middles, gaps / 2) if exact else middles, last])
+
+
+def _rounded(values: Tensor, reach: Tensor) -> Tensor:
+    """Round to the largest power of ten within `reach`, so that no cell can be worked out from the result."""
+    step = 10 ** reach.clamp(min=1e-30).log10().floor()
+    return (values / step).round() * step

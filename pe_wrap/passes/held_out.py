@@ -26,8 +26,8 @@ from .state import CALIBRATE, Section, State
 MIN_ROWS = 20
 MIN_FOREIGN = 10
 
-Shaped = Literal["nothing", "fit", "mixture"]
-"""What held-out rows have shaped besides the calibration: the posteriors, or also the weights or the heads."""
+Shaped = Literal["nothing", "fit", "mixture", "heads"]
+"""What held-out rows have shaped besides the calibration: the posteriors, also the weights, or also the heads."""
 
 
 class Reading(NamedTuple):
