@@ -78,6 +78,17 @@ def california(store: Store) -> Pair:
     return table[:, :-1], table[:, -1]
 
 
+def stream(store: Store, name: str) -> Pair:
+    """Return "electricity" (Harries) or "weather" (NOAA; Elwell and Polikar) in time order, with labels of 0 and 1."""
+    if not (given := store.data / "streams.tar.xz").exists():
+        raise FileNotFoundError(
+            f"{given} is missing. It holds streams/electricity.csv and streams/weather.csv, each with a header and "
+            "the label last, from github.com/vlosing/driftDatasets."
+        )
+    table = np.genfromtxt(io.BytesIO(dict(_entries(given))[f"streams/{name}.csv"]), delimiter=",", skip_header=1)
+    return torch.from_numpy(table[:, :-1]).float(), torch.from_numpy(table[:, -1]).long()
+
+
 def spoken_digits(store: Store) -> Pair:
     """Return the first second at 8 kHz of each speaker's first 25 takes of a digit (Jackson et al., CC BY-SA 4.0)."""
     given = store.data / "spoken-digits.tar.xz"
