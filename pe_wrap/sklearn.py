@@ -118,7 +118,8 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
 
     Args:
         ensemble: The ensemble. It is never changed; `fit` leaves its result in `ensemble_`.
-        classes: The label of each output of the models. If None, 0, 1, ... or else the sorted labels that `fit` sees.
+        classes: The label of each output of the models. If None, the names that the ensemble has learnt, or 0, 1,
+            ..., or else the sorted labels that `fit` sees.
     """
 
     _discrete = True
@@ -135,12 +136,17 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
     @property
     def _output_labels(self) -> np.ndarray:
         check_is_fitted(self)
-        return _labels(getattr(self, "_seen", self.classes), _columns(self._current))
+        return _labels(getattr(self, "_seen", self._named), _columns(self._current))
+
+    @property
+    def _named(self) -> Any:
+        """The `classes`, or else the names that the ensemble has learnt."""
+        return parts_of(self.ensemble)[1].options.columns.classes or None if self.classes is None else self.classes
 
     def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None) -> Self:
         """Fit the posteriors, not the networks, on the networks' training rows. Held-out rows calibrate them."""
         categories = list(getattr(getattr(y, "dtype", None), "categories", []))
-        if self.classes is None and categories != sorted(categories):
+        if self._named is None and categories != sorted(categories):
             raise ValueError(
                 f"The outputs could follow the categories {categories} or their sorted order. Pass classes=."
             )
@@ -152,7 +158,7 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
             outputs = self._count_classes(rows)
             found = np.unique(y)
             if seen is None and not (found.dtype.kind in "iuf" and np.isin(found, np.arange(outputs)).all()):
-                seen = found
+                seen = found if self._named is None else self._named
             labels = _labels(seen, outputs)
             y, val = _encoded(y, labels), None if val is None else (val[0], _encoded(column_or_1d(val[1]), labels))
         self._fit(X, (rows, y), val, task)

@@ -15,7 +15,7 @@ from pe_wrap.calibration import sample
 from pe_wrap.sklearn import EnsembleClassifier
 
 from .oracle import assert_same
-from .problems import flagged
+from .problems import exact_model, flagged
 
 wrap = ProbabilisticEnsemble.from_models
 TASKS = ("classification", "binary", "multilabel", "regression")
@@ -212,3 +212,77 @@ def test_a_rare_class_beyond_the_cap_keeps_its_share(seed, monkeypatch):
     pe = wrap(model, (x[:2000] + 1e-3, y[:2000]), (x, y), seed=seed, batch_size=10_000)
     assert pe(x)[:, 1].exp().sum() == pytest.approx(int(y.sum()), rel=0.2)
     assert pe.class_shares[1] == pytest.approx(float(y.float().mean()), rel=0.02)
+
+
+def line(noise=0.3):
+    model = nn.Linear(6, 1).requires_grad_(False)
+    model.weight.fill_(0.4), model.bias.zero_()
+
+    def draw(count):
+        x = torch.randn(count, 6)
+        return x, model(x) + noise * torch.randn(count, 1)
+
+    return model, draw
+
+
+def test_codes_are_left_out_of_rows_without_labels():
+    model, draw = exact_model()
+    train, x, foreign = draw(500), draw(400)[0], 3 * draw(500)[0]
+    clean = wrap(model, train, x).predict(foreign).novelty
+    x[::30, 2] = -999
+    with pytest.warns(UserWarning, match="Left out 14 of 400"):
+        assert (wrap(model, train, x).predict(foreign).novelty - clean).abs().max() < 0.02
+
+
+def test_real_jumps_of_a_precise_model_stay_in():
+    model, draw = line(noise=0.02)
+    train, val, (x, y) = (
+        (x, y + (torch.rand_like(y) < 0.05) * 3 * torch.randn_like(y)) for x, y in map(draw, [900] * 3)
+    )
+    low, high = wrap(model, train, val).predict(x).interval(0.99)
+    assert ((low < y) & (y < high)).float().mean() > 0.95
+
+
+def test_large_inputs_that_were_common_in_training_stay_in():
+    model, draw = exact_model()
+    train, val = ((x * torch.where(torch.rand(600, 1) < 0.15, 1, 0.02), y) for x, y in map(draw, (600, 600)))
+    assert "calibrated" in repr(wrap(model, train, val))
+
+
+def test_a_catalogue_that_is_drawn_from_again_is_no_training_set():
+    model, draw = exact_model()
+    products = draw(500)[0]
+    train, val = (products[torch.randint(500, (count,))] for count in (1500, 400))
+    assert "calibrated" in repr(wrap(model, *((x, model(x).softmax(1).multinomial(1)[:, 0]) for x in (train, val))))
+
+
+@pytest.mark.parametrize(("mean", "deviation"), [(5, 1.5), (0, 5), (0.5, 0.15)])
+def test_columns_that_were_not_standardised_are_refused(mean, deviation):
+    model, draw = line()
+    x, y = draw(300)
+    with pytest.raises(ValueError, match="a usual column is.*Pipeline"):
+        wrap(model, draw(300), (mean + deviation * x, y))
+
+
+@pytest.mark.parametrize(("offset", "factor"), [(3.5, 1), (4, 2)])
+def test_targets_in_nearby_units_are_refused(offset, factor):
+    model, draw = line()
+    x, y = draw(300)
+    with pytest.raises(ValueError, match="other units"):
+        wrap(model, draw(300), (x, offset + factor * y))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda y: y[:, [1, 0, 2]], "output 0 fits"),
+        (lambda y: torch.cat([1 - y[:, :1], y[:, 1:]], dim=1), "column 0 is the opposite"),
+        (lambda y: torch.cat([y[:, :2], y[:, 2:].roll(1, 0)], dim=1), "in column 2, the targets do not match"),
+    ],
+)
+def test_one_faulty_column_of_several_is_refused(spoil, cause):
+    model, x = nn.Linear(4, 3).requires_grad_(False), torch.randn(1200, 4)
+    model.weight.copy_(3 * torch.eye(3, 4)), model.bias.zero_()
+    y = model(x).sigmoid().bernoulli()
+    with pytest.raises(ValueError, match=cause):
+        wrap(model, (x[:600], y[:600]), (x[600:], spoil(y[600:])), task="multilabel")

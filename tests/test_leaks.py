@@ -75,3 +75,19 @@ def test_a_monitors_state_holds_no_row():
     monitor = Monitor(wrap(model, train, val))
     monitor.update(x)
     assert cells_in(b"".join(map(base64.b64decode, monitor.state_dict()["arrays"].values())), x) == 0
+
+
+def test_a_row_that_a_sampler_repeats_and_a_lone_cell_are_not_stored():
+    model, y = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 3)).requires_grad_(False), torch.arange(300) % 2
+    model[0].weight.copy_(torch.eye(5)), model[1].weight.copy_(5 * torch.eye(3, 5))
+    y[::3] = 2
+    x = 4 * torch.eye(3, 5)[y] + 0.5 * torch.randn(300, 5)
+    x[::3] = x[0].clone()
+    held_out = 4 * torch.eye(3, 5)[y] + 0.5 * torch.randn(300, 5)
+    held_out[:, 4] = 0
+    held_out[7, 4] = 1.2345678
+    stored = ProbabilisticEnsemble.from_models(model, (x, y), (held_out, y)).state_dict()
+    centres = stored["members.0.learnt.component.density.views.early.centres"]
+    assert torch.cdist(centres.float(), x[:1]).min() > 0.5
+    values = torch.cat([own.flatten().double() for own in stored.values()])
+    assert min((factor * values - 1.2345678).abs().min() for factor in (1, 2, 300)) > 1e-5

@@ -177,7 +177,8 @@ def series(count, shortest=10, longest=160):
 def test_a_series_that_is_a_little_odd_throughout_is_flagged_at_a_fair_rate(tmp_path):
     model, val, test, odd = Series(), series(600), series(900), series(200, shortest=100)
     val["values"][0, 0] = 1e30
-    pe = wrap(model, [series(50)], [val], task="classification")
+    with pytest.warns(UserWarning, match="Left out"):
+        pe = wrap(model, [series(50)], [val], task="classification")
     ranks, lengths = pe.predict(test).example_novelty, test["attention_mask"].sum(1)
     for some in (ranks[lengths < 25], ranks[lengths > 64]):
         assert 0.02 < flagged(some) < 0.09

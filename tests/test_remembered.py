@@ -13,6 +13,7 @@ from torch import nn
 from pe_wrap import Monitor, ProbabilisticEnsemble, abstention
 from pe_wrap.extract import fingerprint
 from pe_wrap.monitor.e_process import EProcess
+from pe_wrap.sklearn import EnsembleClassifier
 
 from .oracle import assert_close, assert_same
 from .problems import Net, exact_model
@@ -179,3 +180,41 @@ def test_one_edited_weight_among_many_millions_is_noticed():
     model[0].weight.data[[555_555, 555_556]] = model[0].weight.data[[555_556, 555_555]]
     with pytest.raises(RuntimeError, match="changed"):
         [pe.predict(x[:1]) for _ in range(3)]
+
+
+def test_gaps_are_ordinary_only_in_the_columns_that_had_some(tmp_path):
+    inner, draw = exact_model()
+    model, val, x = Net(lambda s, x: s.inner(x.nan_to_num()), inner=inner), draw(300), draw(100)[0]
+    val[0][::10, 0], x[:, 0], x[50:, 1] = torch.nan, torch.nan, torch.nan
+    pe = wrap(model, draw(300), val)
+    pe.export(tmp_path / "gaps.pt2", x[:4])
+    for novelty in (pe.predict(x).novelty, torch.export.load(tmp_path / "gaps.pt2").module()(x)["novelty"]):
+        assert (novelty[50:] == 1).all()
+        assert (novelty[:50] > 0.95).float().mean() < 0.2
+
+
+def test_columns_are_learnt_by_adapt_shares_and_a_second_order_is_refused_before():
+    model, draw = exact_model()
+    pe, frame = wrap(model, draw(300), draw(300)), pd.DataFrame(draw(200)[0].numpy(), columns=list("hgfedcba"))
+    probs = pe.predict(frame).probs
+    with pytest.raises(ValueError, match="cannot tell which is right"):
+        pe.predict(frame[sorted(frame)])
+    assert_close(pe.adapt_shares(frame).predict(frame[sorted(frame)]).probs, probs, 0.05)
+
+
+def test_an_estimator_keeps_the_learnt_order_of_the_names():
+    model, draw = exact_model(3)
+    (x, y), names = draw(300), np.array(["low", "mid", "high"])
+    pe = wrap(model, (x, pd.Series(pd.Categorical(names[y], names))))
+    for estimator in (EnsembleClassifier(pe), EnsembleClassifier(pe).fit(x.numpy(), names[y])):
+        assert (estimator.predict(x.numpy()) == names[model(x).argmax(1)]).mean() > 0.95
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_nearly_balanced_rows_keep_the_shares_of_use(adapted):
+    model, draw = exact_model(2)
+    model.bias[0] = 3
+    train, new, (x, y) = ((x, model(x).softmax(1).multinomial(1)[:, 0]) for x, _ in map(draw, (2000, 400, 5000)))
+    rows = torch.cat([(y == 0).nonzero()[:300, 0], (y == 1).nonzero()[:296, 0]])
+    pe = wrap(model, train).adapt(new) if adapted else wrap(model, train)
+    assert_close(pe.calibrate((x[rows], y[rows])).class_shares[1], y.float().mean(), 0.15)

@@ -12,7 +12,7 @@ from ..base.fields import Fields
 from ..base.settings import computing, without_autocast
 from ..calibration.diagnostics import by_class
 from ..calibration.predictive import Predictive
-from ..calibration.sets import label_counts
+from ..calibration.sets import CalibrationSet, label_counts
 from ..data.targets import categories_of
 from ..extract.models import Models
 from ..passes.held_out import HeldOut, read_unlabelled
@@ -24,6 +24,8 @@ _SMALLEST = 1e-9
 _ROUNDS = 500
 _UNEVEN = 0.2
 """How far the training rows' shares must be from equal ones, summed over the classes, to be worth keeping."""
+_BALANCED = 0.01
+"""How far a class's count may be from the mean one, in rows that were balanced and then cleaned."""
 _BAR = 3.0
 """The standard errors by which the rows' novelty must differ from what their classes explain, to be refused."""
 _HARMLESS = 0.04
@@ -83,21 +85,29 @@ def _ranks(fields: Fields) -> Tensor:
 
 def keep_class_priors(held_out: HeldOut, moved: ClassPriors | None) -> HeldOut:
     """Move a new calibration to shares that had been `moved`, or from balanced held-out rows to the training rows'."""
-    state, trained = held_out.state, held_out.state.fitted
+    state = held_out.state
     if held_out.answers.targets is None or not (state.section(ClassPriors) and state.applied.options.class_bias):
         return held_out
     if moved and not moved.assumed.equal(moved.held_out):
         return held_out._replace(state=_moved(state, moved.assumed, moved.from_training))
-    # Folds stand in for training rows, or hold new rows that the heads have learnt from.
-    if trained.label_counts is None or trained.cross_fitted or state.has_changed_heads or _is_multilabel(state):
+    if (shares := _learnt_shares(held_out)) is None or _is_multilabel(state):
         return held_out
     counts = by_class(*label_counts([fold.rows for fold in held_out.reading.folds]))
-    is_balanced = counts.min() >= 5 and (counts - counts.mean()).abs().max() <= max(0.5, 0.005 * float(counts.mean()))
-    before = by_class(trained.label_counts, trained.labelled_rows) + 1
-    shares = before / before.sum()
+    is_balanced = counts.min() >= 5 and (counts - counts.mean()).abs().max() <= max(1, _BALANCED * float(counts.mean()))
     if is_balanced and not state.applied.options.usual_shares and (shares - shares.mean()).abs().sum() > _UNEVEN:
         return held_out._replace(state=_moved(state, shares, from_training=True))
     return held_out
+
+
+def _learnt_shares(held_out: HeldOut) -> Tensor | None:
+    """Return the shares among the rows that the heads last learnt from, unless those are the held-out rows."""
+    trained, earlier = held_out.state.fitted, held_out.earlier.section(ClassPriors)
+    if held_out.state.has_changed_heads:
+        return None if held_out.reading.shaped == "heads" or earlier is None else earlier.assumed
+    if trained.label_counts is None or trained.cross_fitted:
+        return None
+    counts = by_class(trained.label_counts, trained.labelled_rows) + 1
+    return counts / counts.sum()
 
 
 def class_shares(state: State) -> Tensor:
@@ -113,7 +123,8 @@ def adapt_shares(models: Models, state: State, data: Any, shares: Any) -> State:
     if data is None:
         return _moved(state, _checked(state, _in_order(models, state, shares)))
     # The probabilities were calibrated, and novelty ranked, under the held-out rows' shares.
-    return _moved(state, _estimated(models, _moved(state, priors.held_out), data, priors.assumed))
+    state, sample = read_unlabelled(models, state, data, "data")
+    return _moved(state, _estimated(_moved(state, priors.held_out), sample, priors.assumed))
 
 
 def _moved(state: State, shares: Tensor, from_training: bool = False) -> State:
@@ -177,7 +188,7 @@ def _checked(state: State, shares: Any) -> Tensor:
     return found if separate else found / found.sum()
 
 
-def _estimated(models: Models, state: State, data: Any, present: Tensor) -> Tensor:
+def _estimated(state: State, sample: CalibrationSet, present: Tensor) -> Tensor:
     """Estimate the shares, and stay the nearer to the `present` ones the less the rows speak against them."""
     priors, separate = _priors(state), _is_multilabel(state)
     if not priors.rows.any():
@@ -185,8 +196,7 @@ def _estimated(models: Models, state: State, data: Any, present: Tensor) -> Tens
             "Novelty was last ranked on rows without labels, so it cannot tell whether only the shares have changed. "
             "Call calibrate(val_data) with labels, or pass shares= if you know them."
         )
-    sample = read_unlabelled(models, state, data, "data")
-    with computing(), without_autocast(models.device):
+    with computing(), without_autocast(sample.mixture.like.device):
         predictive = Predictive(sample.mixture, state.weights, state.applied)
         fields = Fields.joined(predictive.summarise(moments) for _, moments in predictive.split(sample.moments))
     probs, means = fields.probs.cpu().double(), _ranks(fields).mean(0)[: priors.novelty.shape[1]]

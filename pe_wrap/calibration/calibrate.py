@@ -66,9 +66,9 @@ def calibrate(
             calibration = refit_scaling(labelled, calibration, kept)
     elif mixture.likelihood.discrete and not start.labelled:
         calibration = replace(calibration, wide=widen_without_labels(sets, weights))
-    calibration, answers = _with_detector(sets, weights, calibration, foreign)
     widths = {0 if own.columns is None else own.columns.shape[1] for own in sets}
     calibration = replace(calibration, columns=widths.pop() if len(widths) == 1 else 0)
+    calibration, answers = _with_detector(sets, weights, calibration, foreign)
     return Calibrated(calibration, answers, labelled, temperatures)
 
 
@@ -89,6 +89,9 @@ def _with_detector(
     classes = mixture.likelihood.clusters(mixture.outputs)
     detector = Detector.fit(ranked, rows.signals, rows.labels if classes > 1 else None, classes, independent)
     detector = replace(detector.with_examples(ranked, peaks, lengths), has_gaps=any(own.has_gaps for own in sets))
+    if detector.has_gaps and calibration.columns:
+        cells = torch.cat([own.columns for own in sets if own.columns is not None])
+        detector = replace(detector, gap_columns=cells.isnan().any(0).double())
 
     ranker = Ranker(detector, rows.signals)
     examples = (

@@ -8,14 +8,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .inputs import InputScale
+
 _SIGNIFICANT = 3.0
 """The standard errors from which targets count as related to something."""
 _SURE = 0.55
 """The correlation with the labels that the models' own probabilities must claim, before labels are held to them."""
-_FEWEST = 50
+_FEWEST = 30
 """With fewer rows, a hard shift cannot be told from labels in another order."""
-_FEW_OUTPUTS = 16
+FEW_OUTPUTS = 16
 """Among more outputs some are nearly constant, so a finding must hold for most of them."""
+_OTHER_LENGTH, _OTHER_COLUMNS = 8.0, 3.0
+"""Inputs were not scaled alike from this factor between their lengths, or between their usual columns' deviations."""
 _RENUMBERED = (
     "the targets are numbered otherwise than the models' outputs: {}. Number them as they were in training. If their "
     "meaning has really changed, call adapt"
@@ -75,6 +79,21 @@ def about_numbering(outputs: Tensor, targets: Tensor, discrete: bool) -> str | N
     return _RENUMBERED.format(examples)
 
 
+def about_columns(outputs: Tensor, targets: Tensor) -> str | None:
+    """Look among a row's labels for one that opposes its output, or for two that each fit the other's better."""
+    own, true = (_centred(values, targets) for values in (outputs, targets))
+    if not 1 < own.shape[1] <= FEW_OUTPUTS:
+        return None
+    correlations = (own / own.norm(dim=0)).T @ (true / true.norm(dim=0))
+    with_own, margin = correlations.diagonal().nan_to_num(), 0.15 + 4 / len(own) ** 0.5
+    if with_own.min() < -margin:
+        return _RENUMBERED.format(f"column {int(with_own.argmin())} is the opposite of its output")
+    gains = correlations - torch.maximum(with_own, with_own[:, None])
+    if len(swapped := (torch.minimum(gains, gains.T) > margin).nonzero()):
+        return _RENUMBERED.format("output {} fits column {}, and the other way round".format(*swapped[0].tolist()))
+    return None
+
+
 def about_grouping(probs: Tensor, targets: Tensor) -> str | None:
     """Look for another numbering where each class has few rows: the models group the rows rightly, yet are wrong."""
     (confidence, predicted), labels, classes = probs.max(1), targets.argmax(1), probs.shape[1]
@@ -106,9 +125,10 @@ def about_units(outputs: Tensor, targets: Tensor, learns: bool) -> str | None:
         wrong = (factor > 5) & (explained > 0.7)
     else:  # The weaker the relation, the larger the factor must be: untrained models have small outputs.
         wrong = ((factor > 2.5) & mended) | ((factor > 25) & (explained > 0.5)) | (factor > 250)
-        wrong |= (targets - outputs).nanmean(0).abs() > 5 * deviations
+        offsets = (targets - outputs).nanmean(0).abs() / deviations
+        wrong |= (offsets > 5) | ((offsets > 1.5) & mended & (explained > 0.8))
     wrong &= follows
-    if not (wrong.any() if len(wrong) <= _FEW_OUTPUTS else wrong.double().mean() > 0.5):
+    if not (wrong.any() if len(wrong) <= FEW_OUTPUTS else wrong.double().mean() > 0.5):
         return None
     k = int(wrong.nonzero()[0])
     theirs, ours = (
@@ -117,7 +137,26 @@ def about_units(outputs: Tensor, targets: Tensor, learns: bool) -> str | None:
     )
     return (
         f"the targets are in other units than the models' outputs: output {k} is {ours}, and its targets are {theirs}. "
-        "Scale the targets as they were scaled in training, or wrap models that undo that scaling"
+        "Scale the targets as they were scaled in training, or wrap models that undo that scaling. If they "
+        "have really moved, call adapt"
+    )
+
+
+def about_scale(inputs: InputScale, trained: InputScale) -> str | None:
+    """Look for inputs that were not scaled as the training inputs were. It counts only if the models `do_badly`."""
+    factor, cause = inputs.length / trained.length, None
+    if not 1 / _OTHER_LENGTH < factor < _OTHER_LENGTH and factor > 0:
+        cause = f"the inputs are {factor:.3g} times as large as the training inputs"
+    elif inputs.deviation and trained.deviation:
+        ratio, offset = inputs.deviation / trained.deviation, abs(inputs.mean - trained.mean) / trained.deviation
+        if max(ratio, 1 / ratio, offset) > _OTHER_COLUMNS:
+            cause = (
+                f"a usual column is {inputs.mean:.3g} ± {inputs.deviation:.3g}, where it was {trained.mean:.3g} ± "
+                f"{trained.deviation:.3g} in training"
+            )
+    return cause and (
+        f"{cause}, and the models do badly on them. Scale them as those were scaled. A scikit-learn Pipeline does so "
+        "only with transform_input=['X_val']. If they have really moved, call adapt"
     )
 
 
@@ -174,4 +213,4 @@ def _are_related(features: Tensor, targets: Tensor) -> bool:
     generator = torch.Generator().manual_seed(0)
     orders = (torch.randperm(len(axes), generator=generator) for _ in range(100))
     by_chance = torch.stack([(axes[order].T @ targets).square().sum() for order in orders])
-    return bool((axes.T @ targets).square().sum() > by_chance.mean() + (_SIGNIFICANT + 1) * by_chance.std())
+    return bool((axes.T @ targets).square().sum() > by_chance.mean() + _SIGNIFICANT * by_chance.std())

@@ -1,5 +1,6 @@
 """The one gate for labelled rows. Sound rows pass in silence, outliers are left out, and others are refused."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from ..base.memory import CHUNK_ENTRIES
 from ..base.processes import Processes
 from ..base.rows import chunks, sampled, stacked, take
 from ..base.settings import CPU, without_autocast
+from ..base.sums import zero_sums
 from ..base.table import FeatureTable
 from ..laplace import Draws, Likelihood
 from ..laplace.mixture import Mixture
-from . import diagnostics
+from . import diagnostics, inputs
+from .inputs import InputScale
 from .sample import MAX_ROWS, Sample
 
 _MOST = 0.2
@@ -24,8 +27,8 @@ _MOST = 0.2
 _GAP, _APART, _EXTREME = 5.0, 15.0, 200.0
 """Outliers lie beyond a jump of a factor `_GAP` in the sorted sizes, and at `_APART` times their median or more.
 A heavy tail has no such jump. Inputs and logits are outliers at `_EXTREME` times the median, even without one."""
-_OTHER_SCALE = 8.0
-"""From this factor between their usual length and the training inputs', inputs were not scaled alike."""
+_FAR = 10.0
+"""An outlying target repeats, as a code does, or misses by this many of the targets' usual deviations."""
 
 
 class _Evidence(NamedTuple):
@@ -34,6 +37,7 @@ class _Evidence(NamedTuple):
     outputs: Tensor
     """(B, C): the plain mixture's probabilities, or the members' median values."""
     targets: Tensor
+    """(B, C), and all NaN if there are none."""
     sizes: Tensor
     """(B, K): the length of the inputs, and those of what the members made of them."""
 
@@ -51,17 +55,27 @@ class _Limits(NamedTuple):
 
     sizes: Tensor
     """(K,)."""
-    only_if_wrong: bool
-    """Whether the models answer large inputs well, so that those are a rare kind of row and no slip."""
+    trained_length: float
+    """Inputs up to this length were common in training, so they are no outliers."""
     error_units: Tensor
-    error: float
+    error: float = math.inf
+    far: Tensor | float = 0.0
+    """(C,): the error below which only the `codes` are outliers."""
+    codes: Tensor = torch.empty(0)
+    only_if_wrong: bool = False
+    """Whether the models label large inputs well, so that those are a rare kind of row and no slip."""
+
+    def large(self, rows: _Evidence) -> Tensor:
+        """Mark the rows whose inputs are too large."""
+        is_new = (rows.sizes[:, 0] > self.trained_length) | (rows.sizes[:, 0] == 0)
+        return (rows.sizes > self.sizes).any(1) & (is_new | (rows.sizes > _EXTREME * self.sizes).any(1))
 
     def outliers(self, rows: _Evidence) -> tuple[Tensor, Tensor]:
         """Mark the rows whose inputs are, and those whose targets are."""
-        errors = rows.errors.nan_to_num()
-        by_input = (rows.sizes > self.sizes).any(1)
+        errors, by_input = rows.errors.nan_to_num(), self.large(rows)
         by_input = by_input & (errors.amax(1) > 0.5) if self.only_if_wrong else by_input
-        return by_input, ((errors / self.error_units).amax(1) > self.error) & ~by_input
+        is_odd = (errors > self.far) | torch.isin(rows.targets, self.codes)
+        return by_input, ((errors / self.error_units > self.error) & is_odd).any(1) & ~by_input
 
 
 @dataclass(frozen=True)
@@ -74,17 +88,15 @@ class Gate:
     """What a message calls the rows."""
     mixture: Mixture | None = None
     """That of the tables' members, if they are fitted. Their heads may have changed."""
-    log_input_norm: float | None = None
-    """The training rows' mean, if it is known."""
+    trained: InputScale | None = None
+    """That of the training rows' inputs, if it is known."""
     learns: bool = False
     """Whether the heads will learn from the rows, which may then have another meaning or scale than the old ones."""
 
     def admitted(self, tables: Sequence[FeatureTable], *others: Sequence[FeatureTable]) -> list[list[FeatureTable]]:
         """Refuse a uniform sample, or return it with its outliers masked. Any `others` get the same limits."""
         sample = _thinned(tables)
-        if not sample or sample[0].targets is None:
-            return [list(own) for own in (tables, *others)]
-        if not self.likelihood.dense:
+        if not (sample and self.likelihood.dense):
             self._check_top_labels(sample)
             return [list(own) for own in (tables, *others)]
         rows = self._evidence(sample)
@@ -139,8 +151,10 @@ class Gate:
                 f"{share:.0%} of the rows have {'inputs' if by_input.sum() > by_target.sum() else 'targets'} that lie "
                 "far beyond all others. Drop those with codes of missing values, and give all rows the same units"
             )
+        if tables[0].targets is None:
+            return
         sound, discrete = ~(by_input | by_target), self.likelihood.discrete
-        outputs, targets, sizes = (own.double() for own in rows.of(sound))
+        outputs, targets, _ = (own.double() for own in rows.of(sound))
         if outputs.shape[1] == 1 and discrete:  # Yes and no can be swapped like two classes.
             outputs, targets = (torch.cat([1 - own, own], dim=1) for own in (outputs, targets))
 
@@ -149,28 +163,27 @@ class Gate:
             return torch.cat([table.members[member].phi(table.rows, torch.float32, CPU) for table in tables])[sound]
 
         if not self.learns:
-            self._refuse(self._about_scale(sizes[:, 0], outputs, targets))
+            if self.trained and diagnostics.do_badly(outputs, targets, discrete):
+                scale = _scale_of(tables, sound)
+                self._refuse(scale and diagnostics.about_scale(scale, self.trained))
             self._refuse(diagnostics.about_numbering(outputs, targets, discrete))
-            self._refuse(diagnostics.about_grouping(outputs, targets) if self.likelihood.coupled else None)
+            if self.likelihood.coupled:
+                self._refuse(diagnostics.about_grouping(outputs, targets))
+            elif discrete and rows.outputs.shape[1] > 1:
+                self._refuse(diagnostics.about_columns(outputs, targets))
         if not discrete:
             self._refuse(diagnostics.about_units(outputs, targets, self.learns))
         some = sampled(len(targets), 2000)
-        self._refuse(diagnostics.about_order(outputs[some], targets[some], discrete, lambda: features()[some].double()))
-
-    def _about_scale(self, norms: Tensor, outputs: Tensor, targets: Tensor) -> str | None:
-        if self.log_input_norm is None or not norms.any():
-            return None
-        factor = math.exp(float(norms[norms > 0].log().mean()) - self.log_input_norm)
-        if 1 / _OTHER_SCALE < factor < _OTHER_SCALE or not diagnostics.do_badly(
-            outputs, targets, self.likelihood.discrete
-        ):
-            return None
-        return (
-            f"the inputs are {factor:.3g} times as large as the training inputs, and the models do badly on them. "
-            "Scale them as those were scaled. A scikit-learn Pipeline does so only with transform_input=['X_val']"
-        )
+        read = functools.cache(lambda: features()[some].double())
+        self._refuse(diagnostics.about_order(outputs[some], targets[some], discrete, read))
+        if not self.likelihood.coupled and 1 < rows.outputs.shape[1] <= diagnostics.FEW_OUTPUTS:
+            for column, (own, true) in enumerate(zip(outputs[some].T, targets[some].T, strict=True)):
+                finding = diagnostics.about_order(own[:, None], true[:, None], discrete, read)
+                self._refuse(finding and f"in column {column}, {finding}")
 
     def _check_top_labels(self, tables: Sequence[FeatureTable]) -> None:
+        if not tables or tables[0].targets is None:
+            return
         rows = self._evidence([self.mixture.shorten(table) if self.mixture else table for table in tables])
         self._refuse(diagnostics.about_top_labels(rows.outputs, rows.targets))
 
@@ -181,11 +194,12 @@ class Gate:
     def _limits(self, rows: _Evidence) -> _Limits:
         errors = rows.errors
         sizes = torch.tensor([min(_beyond_gap(own), _EXTREME * _usual(own)) for own in rows.sizes.T])
-        large = (rows.sizes > sizes).any(1)
+        limits = _Limits(sizes, self.trained.longest if self.trained else 0.0, error_units=torch.ones(()))
+        large = limits.large(rows)
         of_constant = (rows.targets - rows.targets.nanmean(0))[large].square().nansum()
         answered = bool(errors[large].square().nansum() < 0.25 * of_constant)
-        if self.likelihood.discrete:
-            return _Limits(sizes, answered, torch.ones(()), math.inf)
+        if self.likelihood.discrete or errors.isnan().all():
+            return limits._replace(only_if_wrong=answered)
 
         units = errors.nanmedian(0).values.nan_to_num()
         units = units.clamp(min=max(float(units.median()), 1e-6 * float(rows.outputs.abs().median()), 1e-30))
@@ -196,7 +210,14 @@ class Gate:
         with_them, without = (
             residuals[own].nanmean(0).nan_to_num().norm() for own in (~large, ~large & (scaled <= limit))
         )
-        return _Limits(sizes + (math.inf if answered else 0), False, units, math.inf if with_them < without else limit)
+        values, counts = rows.targets[errors / units > limit].unique(return_counts=True)
+        return limits._replace(
+            sizes=sizes + (math.inf if answered else 0),
+            error_units=units,
+            error=math.inf if with_them < without else limit,
+            far=_FAR * rows.outputs[~large].std(0).nan_to_num() if (~large).sum() > 1 else 0.0,
+            codes=values[(counts > 1) & (values != 0)],
+        )
 
     def _without_outliers(self, table: FeatureTable, limits: _Limits) -> FeatureTable:
         if not len(table.rows):
@@ -210,7 +231,6 @@ class Gate:
         return _Evidence(*map(torch.cat, zip(*parts, strict=True)))
 
     def _of_rows(self, table: FeatureTable, rows: Tensor) -> _Evidence:
-        assert table.targets is not None
         like, members = torch.empty(0), table.members
         shortlists = [member.shortlist.log_sizes for member in members if member.shortlist]
         if self.mixture and not shortlists:
@@ -231,7 +251,8 @@ class Gate:
         features = [is_plain * own.float().norm(dim=1).cpu() for each in layers for own in each]
         logits = [mean.abs().median(2).values.amax(0).clamp(min=1)] if self.likelihood.discrete else []
         sizes = torch.stack([norms, *features, *logits], dim=1).nan_to_num(0)
-        return _Evidence(outputs, table.targets[rows].float(), sizes)
+        targets = torch.full_like(outputs, torch.nan) if table.targets is None else table.targets[rows].float()
+        return _Evidence(outputs, targets, sizes)
 
 
 class Inspection:
@@ -260,6 +281,14 @@ def _thinned(tables: Sequence[FeatureTable]) -> list[FeatureTable]:
     """Count evenly spaced rows, and no more than a calibration set has."""
     step = math.ceil(sum(len(table.rows) for table in tables) / MAX_ROWS)
     return [table if step == 1 else table.of_rows(table.rows[::step]) for table in tables if len(table.rows)]
+
+
+def _scale_of(tables: Sequence[FeatureTable], chosen: Tensor) -> InputScale | None:
+    """Measure the inputs of the `chosen` ones among the rows that count."""
+    sums = zero_sums(inputs.SHAPES, CPU)
+    for table, own in zip(tables, chosen.split([len(table.rows) for table in tables]), strict=True):
+        inputs.add_inputs(sums, table._replace(mask=table.counted.masked_scatter(table.counted, own)))
+    return InputScale.of(sums)
 
 
 def _usual(sizes: Tensor) -> float:

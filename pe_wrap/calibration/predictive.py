@@ -78,8 +78,8 @@ class Predictive(nn.Module):
     def gaps(self, table: FeatureTable) -> Tensor | None:
         """Return (rows,): those whose novelty is 1 because their input holds NaN.
 
-        They are the rows that the NaN reached. If the models filled it and held-out rows seldom had a gap, they are
-        all of that example's.
+        They are the rows that the NaN reached. If the models filled it and held-out rows seldom had a gap, or
+        none in that column, they are all of that example's.
         """
         if self._ranker is None or (missing := table.missing) is None:
             return None
@@ -89,7 +89,10 @@ class Predictive(nn.Module):
         outputs = torch.stack([member.logits[:, 0].to(missing.device) for member in table.members])
         reached = table.layout.by_example(outputs.isnan().any(0))
         reached = reached if self._ranker.has_gaps else reached | ~reached.any(1, keepdim=True)
-        return (reached & missing[:, None]).flatten()
+        gaps, gapless = (reached & missing[:, None]).flatten(), self._ranker.gapless_columns
+        if gapless is None or table.columns is None or table.columns.shape[1] != len(gapless):
+            return gaps
+        return gaps | (table.columns.to(gaps.device).isnan() & gapless).any(1)
 
     def output(self, table: FeatureTable) -> Tensor:
         """Return what the ensemble's own `forward` gives."""

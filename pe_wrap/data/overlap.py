@@ -41,20 +41,25 @@ class RowSketch(UsedRows):
 
     def __init__(self) -> None:
         self._hashes = self._counts = torch.empty(0, dtype=torch.long)
+        self._labels = torch.empty(0, 2, dtype=torch.long)
+        """The least and the greatest hash of each row's targets."""
         self._pending: list[Tensor] = []
         self.varied, self.highest, self.repeating = None, -(2**63), 0.0
 
-    def add(self, call: Call, counted: Tensor, real: Tensor | None = None) -> None:
+    def add(self, call: Call, counted: Tensor, real: Tensor | None, targets: Tensor | None) -> None:
         """Add a batch's rows. `counted` says for each example whether it counts, as only some nodes of a graph do.
 
-        `real` is (examples, positions): which are not padding.
+        `real` is (examples, positions): which are not padding. `targets` is (examples, C), if each example is one row.
         """
         arrays = [to_tensor(leaf) for leaf in leaves(call) if is_array(leaf) and len(leaf.shape) > 1]
         arrays = [a for a in arrays if a.layout == torch.strided and len(a) == len(arrays[0]) and a.numel()]
         if arrays:
             columns = [_columns(array, real) for array in arrays]
             hashes = functools.reduce(torch.add, map(_hash_rows, columns))
-            self._pending.append(take(hashes, counted.nonzero()[:, 0]) if len(hashes) == len(counted) else hashes)
+            is_aligned = targets is not None and len(targets) == len(hashes)
+            labels = _hash_rows(_columns(targets, None)).to(hashes.device) if is_aligned else hashes  # type: ignore[arg-type]
+            pairs = torch.stack([hashes, labels], dim=1)
+            self._pending.append(take(pairs, counted.nonzero()[:, 0]) if len(hashes) == len(counted) else pairs)
             if self.varied is None and len(hashes) >= 16:
                 distinct = columns[0][:64].sort(0).values.diff(dim=0).count_nonzero(0)
                 self.varied = bool((distinct >= max(8, len(hashes[:64].unique()) / 2)).sum() >= 3)
@@ -64,9 +69,11 @@ class RowSketch(UsedRows):
     def merge(self, gather: Callable[[Any], list[Any]]) -> None:
         """Take in the rows of other processes, given the function that exchanges a value with them."""
         self._settle()
-        hashes, counts, varied = zip(*gather((self._hashes, self._counts, self.varied)), strict=True)
-        self._keep(torch.cat(hashes), torch.cat(counts))
-        self.varied = any(varied)
+        *kept, varied = zip(*gather((self._hashes, self._counts, self._labels, self.varied)), strict=True)
+        self._keep(*map(torch.cat, kept))
+        # A sampler repeats a row with its target. Rows that come again with another one repeat by nature.
+        relabelled = int((self._labels[:, 0] != self._labels[:, 1]).sum())
+        self.varied = any(varied) and relabelled < max(5, 0.02 * len(self._labels))
 
     def share_among(self, hashes: Tensor, counts: Tensor) -> float:
         return float(counts[torch.isin(hashes, self._hashes)].sum() / counts.sum())
@@ -84,11 +91,18 @@ class RowSketch(UsedRows):
     def _settle(self) -> None:
         if self._pending:
             fresh, self._pending = torch.cat([part.to(self._pending[0].device) for part in self._pending]).cpu(), []
-            self._keep(torch.cat([self._hashes, fresh]), torch.cat([self._counts, torch.ones_like(fresh)]))
+            self._keep(
+                hashes=torch.cat([self._hashes, fresh[:, 0]]),
+                counts=torch.cat([self._counts, torch.ones_like(fresh[:, 0])]),
+                labels=torch.cat([self._labels, fresh[:, [1, 1]]]),
+            )
 
-    def _keep(self, hashes: Tensor, counts: Tensor) -> None:
+    def _keep(self, hashes: Tensor, counts: Tensor, labels: Tensor) -> None:
         hashes, slots = hashes.unique(return_inverse=True)
         self._hashes, self._counts = hashes[:_KEPT], torch.zeros_like(hashes).index_add_(0, slots, counts)[:_KEPT]
+        least = hashes.scatter_reduce(0, slots, labels[:, 0], "amin", include_self=False)
+        greatest = hashes.scatter_reduce(0, slots, labels[:, 1], "amax", include_self=False)
+        self._labels = torch.stack([least, greatest], dim=1)[:_KEPT]
         if len(hashes):
             self.highest = int(self._hashes[-1])
             # Good and Turing: a fresh row is new about as often as one of these occurs only once.

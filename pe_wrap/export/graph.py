@@ -83,11 +83,14 @@ class _Graph(nn.Module):
         self._heads = [replace(head, traced_routes=own) for head, own in zip(heads, routes, strict=True)]
         self.sources, self._hooked = features_of.sources, state.calibration is not None
         self.models = nn.ModuleList(dict.fromkeys(source.model for source in features_of.sources))
+        detector = state.applied.detector
+        self._reads_columns = detector is not None and detector.gap_columns is not None
         self.predictive, self.training = state.predictive(models.device), False
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         # Tracing gives the models other tensors, so the extractor is made here.
-        table = table_of(Extractor(self.sources, self._heads, self._hooked), _as_batch(Call(args, kwargs)))
+        extractor = Extractor(self.sources, self._heads, self._hooked)
+        table = table_of(extractor, _as_batch(Call(args, kwargs)), self._reads_columns)
         return self.predictive(table).public(table.layout.axis)
 
 

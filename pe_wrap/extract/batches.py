@@ -54,7 +54,8 @@ class Batch(NamedTuple):
         """Add the examples that count to a sketch, without their padding."""
         inputs = source.signature.named(self.call) if padding else {}
         lengths = padding.lengths(inputs) if padding and padding.input in inputs else []
-        sketch.add(self.call, table.counted.any(1), padding.real(inputs, lengths[0]) if padding and lengths else None)
+        real = padding.real(inputs, lengths[0]) if padding and lengths else None
+        sketch.add(self.call, table.counted.any(1), real, None if table.has_positions else table.targets)
 
     def target_tensor(self, discrete: bool = True) -> Tensor | None:
         """Return the targets, if there are any."""

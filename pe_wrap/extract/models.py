@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..base.checks import with_progress
+from ..base.checks import brief, with_progress
 from ..base.processes import Processes
 from ..data.arguments import Argument, DataAdapter, Kind, Outputs
 from ..data.calls import Call, Collate, Unpack
 from ..data.examples import TextMemory, Texts, is_tokenizer
-from ..data.schema import Schema, aligned, index_of
+from ..data.schema import Schema, aligned, columns_of, index_of
 from ..data.targets import TargetForm, categories_of, label_numbers
 from .batches import Batch
 from .borrowing import eval_mode
@@ -45,6 +45,8 @@ class Models:
     processes: Processes = field(default_factory=Processes)
     _settled: _Settled | None = field(default=None, repr=False)
     _texts: TextMemory = field(default_factory=TextMemory, repr=False)
+    _orders: dict[frozenset[str], tuple[str, ...]] = field(default_factory=dict, repr=False)
+    """The order in which each set of columns first came, while no call has learnt one."""
 
     @property
     def device(self) -> torch.device:
@@ -80,8 +82,10 @@ class Models:
         """Return the output that each name of a label stands for: as it was first seen, or by the models' configs."""
         return {name: number for number, name in enumerate(columns.classes)} or self._configs_labels
 
-    def batches(self, spec: ExtractionSpec, data: Any, name: str, keep_empty: bool = False) -> Iterator[Batch]:
-        """Read `data`, which messages call `name`. It may be an `Argument` already."""
+    def batches(
+        self, spec: ExtractionSpec, data: Any, name: str, keep_empty: bool = False, learns: bool = False
+    ) -> Iterator[Batch]:
+        """Read `data`, which messages call `name`. It may be an `Argument`. A caller that `learns` keeps its names."""
         adapter, options, columns = self.adapter(spec), spec.options, spec.options.columns
         argument = data if isinstance(data, Argument) else adapter.argument(data)
         language = self.sources[0].language
@@ -89,6 +93,8 @@ class Models:
         for number, item in enumerate(with_progress(items, name, total, self.progress)):
             call, targets = adapter.split(item)
             extras = self.unpack is None and isinstance(item, tuple | list) and len(item) > call.size + 1
+            if not number and not learns:
+                self._check_order(spec, call)
             columns = columns.completed(call, targets)
             call, targets = aligned(call, columns.inputs), aligned(targets, columns.targets)
             call = language.with_decoder_inputs(call, targets, options.ignore_index)
@@ -103,6 +109,7 @@ class Models:
 
     def prepared(self, spec: ExtractionSpec, call: Call) -> Call:
         """Return the arguments of one call as the models take them."""
+        self._check_order(spec, call)
         call, language = aligned(call, spec.options.columns.inputs), self.sources[0].language
         return language.with_decoder_inputs(call, None, spec.options.ignore_index)
 
@@ -143,6 +150,15 @@ class Models:
             sources = [self.sources[member.source] for member in chosen]
             settled.extractors[key] = Extractor(sources, [member.head for member in chosen], hooked)
         return settled.extractors[key]
+
+    def _check_order(self, spec: ExtractionSpec, call: Call) -> None:
+        """Refuse a second order of columns whose right order is unknown."""
+        for names in () if spec.options.columns.inputs else columns_of(call):
+            if (first := self._orders.setdefault(frozenset(names), names)) != names:
+                raise ValueError(
+                    f"These columns came in the order {brief(list(first))} before, and the ensemble was fitted on "
+                    "arrays, so it cannot tell which is right. Call calibrate on a DataFrame in the models' order."
+                )
 
     def _checked(self, spec: ExtractionSpec, rows: float) -> _Settled:
         """Check the models by a sample of their weights, or by all if that sample has changed or was never taken."""

@@ -25,6 +25,8 @@ _RIDGE = 1e-3
 """The share of a layer's mean variance that is added in each of its directions, given ample rows."""
 _FEWEST = 2.5
 """The rows from which a class has a centre of its own."""
+_COPIES = 0.05
+"""A class whose scatter is under this share of the usual one may be one row that a sampler drew again and again."""
 FLOOR = 1e-2
 """A typical squared distance is the number of active features, so this only hides rounding."""
 
@@ -126,6 +128,8 @@ class LayerDensity(Density):
             totals.append(weights[:, None] * own.centres)
             squares.append(within + totals[-1].T @ own.centres)
         sums = {"squares": torch.stack(squares), "totals": torch.stack(totals), "sizes": weights}
+        means = weights * self.views["early"].centres.square().sum(1)  # Each class is given the usual scatter.
+        sums["lengths"] = means + weights * (squares[0].diagonal()[: self.widths[0]].sum() - means.sum())
         return {name: counted_as * values for name, values in sums.items()}
 
 
@@ -140,13 +144,15 @@ def layer_pieces(earlier: Sequence[Tensor], inputs: Tensor) -> list[Tensor]:
 
 
 def sum_shapes(clusters: int, widths: Widths) -> Shapes:
-    """Return the shapes of the sums. Their first axis is the features as they are, and then scaled to length 1."""
-    return {"squares": (2, sum(widths), sum(widths)), "totals": (2, clusters, sum(widths)), "sizes": (clusters,)}
+    """Return the shapes of the sums. A first axis of 2 is the features as they are, and then scaled to length 1."""
+    size = sum(widths)
+    return {"squares": (2, size, size), "totals": (2, clusters, size), "sizes": (clusters,), "lengths": (clusters,)}
 
 
 def add_rows(sums: Sums, layers: Tensor, memberships: Tensor, widths: Widths) -> None:
     """Add rows with the (B, F) features `layers`, which this overwrites, and their (B, G) shares in the clusters."""
     sums["sizes"] += memberships.sum(0)
+    sums["lengths"] += layers[:, : widths[0]].square().sum(1) @ memberships
     for unit in (False, True):
         for layer in layers.split(list(widths), dim=1) if unit else ():
             layer /= torch.linalg.vector_norm(layer, dim=1, keepdim=True).clamp(min=1e-12)
@@ -156,12 +162,12 @@ def add_rows(sums: Sums, layers: Tensor, memberships: Tensor, widths: Widths) ->
 
 def _clusters(sums: Sums, view: View, widths: Widths) -> Clusters:
     """A class of hardly any rows gets the others' mean as its centre, since its own would be one of those rows."""
-    widths = widths[view.layers]
+    has_centre, widths = _has_centre(sums, widths[0])[:, None], widths[view.layers]
     rows, sizes, kept = sums["sizes"].sum(), sums["sizes"][:, None], slice(sum(widths))
     totals, second = sums["totals"][int(view.unit), :, kept], sums["squares"][int(view.unit), kept, kept] / rows
-    is_common = (sizes >= _FEWEST) | (sizes.max() < _FEWEST)
+    is_common = has_centre | ~has_centre.any()
     others = (totals * is_common).sum(0) / (sizes * is_common).sum()
-    centres = torch.where(sizes >= _FEWEST, totals / sizes.clamp(min=_FEWEST), others)
+    centres = torch.where(has_centre, totals / sizes.clamp(min=_FEWEST), others)
     across = centres.T @ totals
     within = second - (across + across.T - (centres * sizes).T @ centres) / rows
     # Each layer has its own ridge, so that their units do not matter. Few rows need more of it.
@@ -171,6 +177,13 @@ def _clusters(sums: Sums, view: View, widths: Widths) -> Clusters:
     identity = torch.eye(len(within), dtype=within.dtype, device=within.device)
     whitening = torch.linalg.solve_triangular(torch.linalg.cholesky(within), identity, upper=False).T
     return Clusters(whitening.cpu().contiguous(), centres.cpu(), (sizes[:, 0] / rows).cpu())
+
+
+def _has_centre(sums: Sums, width: int) -> Tensor:
+    """Mark the classes with several distinct rows, judged by their scatter in the earliest layer, of this `width`."""
+    sizes = sums["sizes"].clamp(min=1e-30)
+    scatter = sums["lengths"] - sums["totals"][0, :, :width].square().sum(1) / sizes
+    return (sizes >= _FEWEST) & (scatter / sizes >= _COPIES * scatter.sum().clamp(min=0) / sizes.sum())
 
 
 def _ridge(features: int, rows: float) -> float:

@@ -37,6 +37,8 @@ class Detector:
     examples: ExampleDetector | None = None
     has_gaps: bool = False
     """Whether many held-out inputs held NaN, which the models filled. If not, such a gap is itself unusual."""
+    gap_columns: Annotated[Tensor, "?"] | None = None
+    """If those inputs were a table: 1 for each column that had a gap. One in any other is unusual all the same."""
 
     @classmethod
     def fit(
@@ -87,6 +89,7 @@ class Ranker:
         self._examples = None
         if examples := detector.examples:
             self._examples = examples.to(like), Curves(curves[1:], like), Curves([examples.rank], like)
+        self.gapless_columns = None if detector.gap_columns is None else (detector.gap_columns == 0).to(like.device)
         self.ranks_examples, self.has_gaps = examples is not None, detector.has_gaps
 
     def __call__(self, fields: Fields, values: Tensor, gaps: Tensor | None = None) -> Fields:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..base.checks import warn
 from ..base.processes import Processes
-from ..base.rows import stacked, take
+from ..base.rows import stacked
 from ..base.settings import CPU, computing, without_autocast
 from ..base.sums import zero_sums
 from ..base.table import FeatureTable
+from ..calibration import inputs
 from ..calibration.gate import Gate, Inspection
 from ..extract.first_pass import FirstPass, ModelSpec, Request
 from ..extract.models import Models
@@ -58,7 +59,7 @@ def first_pass(models: Models, state: State, name: str) -> FirstPass:
 
 def _fit_new(models: Models, state: State, data: Any, watch: Callable[[FeatureTable], None] | None = None) -> State:
     reader, totals = first_pass(models, state, "train_data"), None
-    batches = models.batches(state.spec, data, reader.name)
+    batches = models.batches(state.spec, data, reader.name, learns=True)
     with models.processes.together(), reader.extract(batches, labelled=None) as tables:
         for table in tables:
             assert reader.found is not None
@@ -102,7 +103,7 @@ class Totals:
         self._noise = zero_sums(shapes, self._accumulators[0].device)
         has_labels = found.likelihood.discrete and found.likelihood.dense
         self._data = zero_sums({"rows": (), "labels": (has_labels * found.heads[0].outputs,)}, CPU)
-        self._data |= zero_sums({"norms": (2,)}, self._accumulators[0].device)
+        self._data |= zero_sums(inputs.SHAPES, self._accumulators[0].device)
         weights = self._state.weights[len(self._earlier) :]
         gate = Gate(found.likelihood, weights / weights.sum(), reader.name)
         self.inspection = Inspection(gate, state.options.seed, reader.processes, proven=False)
@@ -121,10 +122,8 @@ class Totals:
                 add_residuals(self._noise, means, table.targets[rows], self._state.weights)
 
     def _count(self, table: FeatureTable) -> None:
-        """Add up the logs of the inputs' lengths, and the labels."""
-        if table.input_norms is not None:
-            logs = take(table.input_norms, table.examples).log().to(self._data["norms"])
-            self._data["norms"] += torch.stack([logs.nan_to_num(0, 0, 0).sum(), logs.isfinite().sum()])
+        """Add up the sizes of the inputs, and the labels."""
+        inputs.add_inputs(self._data, table)
         if table.targets is not None and len(self._data["labels"]):
             self._data["rows"] += len(table.rows)
             self._data["labels"] += table.label_sums()
@@ -152,13 +151,12 @@ class Totals:
             for new, spec, accumulator in zip(self._new, self._reader.members(found), self._accumulators, strict=True):
                 component, loss = accumulator.finish(rows, noise, seed=self._state.options.seed + len(members))
                 members.append(replace(new, learnt=MemberFit(spec.head, spec.fingerprint, component, rows, loss)))
-        log_norms, examples = self._data["norms"].tolist()
         fitted = Fit(
             likelihood=found.likelihood,
             noise=noise,
             dtype=dtype,
             form=found.form,
-            log_input_norm=log_norms / examples if examples else None,
+            input_scale=inputs.InputScale.of(self._data),
             label_counts=self._data["labels"] if self._data["rows"] else None,
             labelled_rows=int(self._data["rows"]),
             rows_used={TRAIN: (self._reader.sketch,)},

@@ -13,7 +13,7 @@ from ..calibration.calibrate import Answers
 from ..calibration.gate import Gate
 from ..calibration.records import CalibrationOptions, Scaling
 from ..calibration.scaling import LabelledRows, Temperatures
-from ..calibration.sets import CalibrationSet, calibration_set, label_counts
+from ..calibration.sets import calibration_set, label_counts
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.overlap import RowSketch
 from ..extract.batches import Batch
@@ -75,7 +75,7 @@ def calibrate(
     if state.first_head.sequence_first:  # What lies along the first axis is then no example.
         sets = [own._replace(peaks=own.peaks[:, :0], lengths=own.lengths[:0]) for own in sets]
     if foreign is not None:
-        foreign = read_unlabelled(models, state, foreign, "foreign", sets[0].mixture, MIN_FOREIGN)
+        foreign = read_unlabelled(models, state, foreign, "foreign", sets[0].mixture, MIN_FOREIGN).rows
     with models.processes.together(), computing(), without_autocast(models.device):
         found = calibration.calibrate(sets, state.weights, start, kept, foreign)
     return HeldOut(
@@ -102,7 +102,7 @@ class Started(NamedTuple):
 def started(models: Models, state: State, data: Any, name: str) -> Started:
     """Begin to read `data`. All ranks learn from the first batch that any has."""
     with models.processes.together():
-        batches = models.batches(state.spec, data, name)
+        batches = models.batches(state.spec, data, name, learns=True)
         first = next(batches, None)
     starts = list(filter(None, models.processes.gather(first and (first.targets is not None, first.columns))))
     state = replace(state, options=replace(state.options, columns=starts[0][1])) if starts else state
@@ -135,8 +135,7 @@ def read_held_out(
         else:
             factor = state.fitted.likelihood.prior_factor if calibrating and labelled else state.applied.prior_factor
             mixture, sketch = state.mixture(models.device, factor), RowSketch()
-            gate = state.gate(name, mixture) if labelled else None
-            fold = _read(models, state, mixture, batches, gate, whole, sketch)
+            fold = _read(models, state, mixture, batches, labelled, state.gate(name, mixture), whole, sketch)
             sketch.merge(models.processes.gather)
             state.fitted.refuse_used(sketch, name, allowed=[CALIBRATE])
             state = replace(state, fit=state.fitted.having_used(CALIBRATE, sketch)) if labelled else state
@@ -147,13 +146,17 @@ def read_held_out(
 
 def read_unlabelled(
     models: Models, state: State, data: Any, name: str, mixture: Mixture | None = None, needed: int = MIN_ROWS
-) -> CalibrationSet:
+) -> Fold:
     """Read rows whose targets are not used, for the posteriors as calibrated unless others are given."""
     mixture = mixture or state.mixture(models.device, state.applied.prior_factor)
-    fold = _read(models, state, mixture, models.batches(state.spec, data, name), gate=None)
+    with computing():
+        named, batches, *_ = started(models, state, data, name)
+    columns = state.options.columns._replace(inputs=named.options.columns.inputs)
+    state = replace(state, options=replace(state.options, columns=columns))
+    fold = _read(models, state, mixture, batches, labelled=False)
     _check_enough([fold] if fold else [], name, needed, labelled=False)
     assert fold is not None
-    return fold.rows
+    return fold
 
 
 def _read(
@@ -161,12 +164,12 @@ def _read(
     state: State,
     mixture: Mixture,
     batches: Iterator[Batch],
-    gate: Gate | None,
+    labelled: bool,
+    gate: Gate | None = None,
     whole: bool = False,
     sketch: RowSketch | None = None,
 ) -> Fold | None:
-    """Rows without a `gate` are read without their targets."""
-    spec, labelled = state.spec, gate is not None
+    spec = state.spec
     with extract(
         models, spec, batches, labelled=labelled, everyone=True, shorten=mixture.shorten, sketch=sketch
     ) as tables:

@@ -18,6 +18,7 @@ from ..base.settings import without_autocast
 from ..base.table import FeatureTable
 from ..calibration.diagnostics import by_class, shares_differ
 from ..calibration.gate import Gate, Inspection
+from ..calibration.inputs import InputScale
 from ..calibration.predictive import Predictive
 from ..calibration.records import Calibration, CalibrationOptions
 from ..data.arguments import InputSpec
@@ -76,8 +77,8 @@ class Fit:
     form: InputSpec
     cross_fitted: bool = False
     """Whether held-out rows stood in for training rows. The next held-out rows then do so again."""
-    log_input_norm: float | None = None
-    """The mean over the training rows, if their inputs are floats."""
+    input_scale: InputScale | None = None
+    """That of the training rows, if their inputs are floats."""
     label_counts: Annotated[Tensor, "C"] | None = None
     """The sums of the training rows' labels."""
     labelled_rows: int = 0
@@ -252,7 +253,7 @@ class State:
     def gate(self, name: str, mixture: Mixture, learns: bool = False) -> Gate:
         """Return the gate for tables of a mixture's members, which are all or the `active` ones."""
         weights = self.weights if len(mixture.components) == len(self.members) else self.weights[self.active]
-        return Gate(self.fitted.likelihood, weights, name, mixture, self.fitted.log_input_norm, learns)
+        return Gate(self.fitted.likelihood, weights, name, mixture, self.fitted.input_scale, learns)
 
     def inspection(self, name: str, device: torch.device) -> Inspection:
         """Return the gate for one process's pass over the `active` members that keeps no rows."""
