@@ -34,6 +34,7 @@ from .monitor.explanation import explain
 from .monitor.reference import fit_reference
 from .passes import fit, predict
 from .passes import options as arguments
+from .passes.cross_validation import CrossValidation
 from .passes.features import Features
 from .passes.fit import ConfidenceCheck
 from .passes.held_out import HeldOut, calibrate, read_held_out
@@ -61,12 +62,14 @@ def with_sections(held_out: HeldOut, early_exit: bool, priors: ClassPriors | Non
     return held_out.state
 
 
-def calibrated_like(earlier: State, models: Models, state: State, val_data: Any, labelled: bool | None) -> State:
+def calibrated_like(
+    earlier: State, models: Models, state: State, val_data: Any, labelled: bool | None, groups: Any = None
+) -> State:
     """Calibrate a state as an `earlier` one was, which may have had fewer members. Without `val_data` it stays."""
     if val_data is None:
         return state
     early_exit = _exits_early(earlier)
-    reading = read_held_out(models, state, val_data, "val_data", labelled=labelled, whole=early_exit)
+    reading = read_held_out(models, state, val_data, "val_data", labelled=labelled, whole=early_exit, groups=groups)
     if earlier.fit and len(reading.state.members) > len(earlier.members):  # This pass may be the first to count them.
         reading = reading._replace(state=reading.state.after(earlier))
     options = earlier.calibration.options if earlier.calibration else CalibrationOptions()
@@ -101,6 +104,8 @@ class ProbabilisticEnsemble(nn.Module):
         train_data: Any = None,
         val_data: Any = None,
         *,
+        folds: Iterable[Any] | None = None,
+        groups: Any = None,
         task: str | None = None,
         head: str | Sequence[str | None] | None = None,
         backbone: nn.Module | None = None,
@@ -127,6 +132,10 @@ class ProbabilisticEnsemble(nn.Module):
             models: One model or several. They may differ in architecture.
             train_data: The rows that the models were trained on. Without them, `val_data` does both jobs.
             val_data: Rows that the models never saw. Without them there is no calibration and no `novelty`.
+            folds: For models from a cross-validation, each one's `(train_indices, held_out_indices)` in `train_data`,
+                as a scikit-learn splitter yields them. The held-out rows then stand in for `val_data`.
+            groups: One id for each example of the held-out rows, in their order.
+                Examples with one id, such as a patient's, are not independent.
             task: "classification", "binary", "multilabel" or "regression". Read from the first batch if None.
             head: The name of the last layer, or one for each model. Found if None.
             backbone: A module that runs once a batch. Its output is every model's input.
@@ -188,19 +197,32 @@ class ProbabilisticEnsemble(nn.Module):
             wrap_models(found, shared.variance, backbone), unpack, collate_fn, progress, Processes(process_group)
         )
         pe = cls(given, state.weighted(weights))
-        return pe if train_data is None and val_data is None else pe.fit(train_data, val_data)
+        is_blank = all(given is None for given in (train_data, val_data, folds, groups))
+        return pe if is_blank else pe.fit(train_data, val_data, folds=folds, groups=groups)
 
-    def fit(self, train_data: Any, val_data: Any = None) -> Self:
+    def fit(
+        self, train_data: Any, val_data: Any = None, *, folds: Iterable[Any] | None = None, groups: Any = None
+    ) -> Self:
         """Fit every member's posterior in one pass, discard any calibration, and calibrate on `val_data` if given.
 
         If `train_data` is None, `val_data` does both jobs. All that was learnt before is discarded, an adaptation
-        too. To learn from new rows and keep the old, call `adapt`.
+        too. To learn from new rows and keep the old, call `adapt`. `folds` and `groups` are as in `from_models`.
         """
+        if folds is not None and train_data is None:
+            raise TypeError("folds holds indices into train_data, so pass the rows that were split as train_data.")
+        if groups is not None and val_data is None and folds is None:
+            raise TypeError("groups holds the ids of held-out rows, so it needs val_data or folds.")
 
         def step(models: Models, state: State) -> State:
+            if folds is not None and val_data is None:
+                held_out = CrossValidation(models, state, train_data, folds, groups).calibrated()
+                return with_sections(held_out, early_exit=False)
             check, only_held_out = ConfidenceCheck(), train_data is None and val_data is not None
-            state = state.unfitted() if only_held_out else fit.fit(models, state, train_data, check.add)
-            state = calibrated_like(state, models, state, val_data, labelled=None)
+            if folds is not None:
+                state = CrossValidation(models, state, train_data, folds, groups=None).state
+            else:
+                state = state.unfitted() if only_held_out else fit.fit(models, state, train_data, check.add)
+            state = calibrated_like(state, models, state, val_data, labelled=None, groups=groups)
             check.warn(state, models.device)
             return state
 
@@ -210,6 +232,7 @@ class ProbabilisticEnsemble(nn.Module):
         self,
         val_data: Any,
         *,
+        groups: Any = None,
         nll_slack: float | None = None,
         class_bias: bool = True,
         foreign: Any = None,
@@ -223,6 +246,8 @@ class ProbabilisticEnsemble(nn.Module):
         Args:
             val_data: At least 20 rows that the models were not trained on. Without targets they only rank novelty,
                 and the predictions stay as they are.
+            groups: One id for each example of `val_data`, in their order.
+                Examples with one id, such as a patient's, are not independent.
             nll_slack: Widens the posterior until the held-out NLL exceeds temperature scaling's by this share. If
                 None, it may cost 0.25%, and the spread is at most 1. Regression ignores it.
             class_bias: Whether each class or label may get a bias, which can change `labels`. Pass False if the
@@ -244,12 +269,13 @@ class ProbabilisticEnsemble(nn.Module):
             raise TypeError("val_data must be held-out rows; got None.")
 
         def step(models: Models, state: State) -> State:
-            reading = read_held_out(models, state, val_data, "val_data", whole=early_exit and can_skip(state))
+            whole = early_exit and can_skip(state)
+            reading = read_held_out(models, state, val_data, "val_data", whole=whole, groups=groups)
             return with_sections(calibrate(models, reading, options, foreign), early_exit)
 
         return self._change(step)
 
-    def adapt(self, data: Any) -> Self:
+    def adapt(self, data: Any, *, groups: Any = None) -> Self:
         """Learn from labelled rows of the kind now in use, in one pass and without the old rows.
 
         The heads move where the old rows do not constrain them, as far as cross-validation on `data` supports. The
@@ -258,9 +284,13 @@ class ProbabilisticEnsemble(nn.Module):
         whatever `class_bias` was.
 
         Args:
-            data: At least 20 labelled rows, and better a few hundred.
+            data: At least 20 labelled rows, and better a few hundred, in the order in which they came.
+            groups: One id for each example of `data`, in their order.
+                Examples with one id, such as a patient's, are not independent.
         """
-        return self._change(lambda models, state: with_sections(adapt(models, state, data), _exits_early(state)))
+        return self._change(
+            lambda models, state: with_sections(adapt(models, state, data, groups), _exits_early(state))
+        )
 
     def adapt_shares(self, data: Any = None, *, shares: Any = None) -> Self:
         """Move the probabilities to another mix of the classes. The ensemble must have been calibrated with labels.

@@ -20,7 +20,8 @@ from ..laplace import Likelihood
 from ..laplace.mixture import Moments
 from ..laplace.vocabulary import MOST_DENSE
 from ..ood.density import layer_pieces
-from ..passes.folds import FOLDS, Split, fold_set, out_of_fold, whole_examples
+from ..passes.blocks import FOLDS, Split
+from ..passes.folds import fold_set, out_of_fold, whole_examples
 from ..passes.held_out import MIN_ROWS, HeldOut, Reading, calibrate, started
 from ..passes.state import CALIBRATE, CROSS_FIT, MemberFit, Section, State
 from .head_change import NewRows, fit_changes
@@ -63,7 +64,7 @@ class _Rows(NamedTuple):
     layers: Tensor
 
 
-def adapt(models: Models, state: State, data: Any) -> HeldOut:
+def adapt(models: Models, state: State, data: Any, groups: Any) -> HeldOut:
     """Return the state after `data`, calibrated on its rows out of fold."""
     if not state.fitted.likelihood.dense and state.first_head.outputs > MOST_DENSE:
         raise ValueError(
@@ -72,7 +73,7 @@ def adapt(models: Models, state: State, data: Any) -> HeldOut:
         )
     sketch, seed, known = RowSketch(), state.options.seed, state.options.columns
     with computing():
-        state, batches, *_ = started(models, state, data, "data")
+        state, batches, *_ = started(models, state, data, "data", groups)
         with extract(models, state.spec, batches, labelled=True, everyone=True, sketch=sketch) as stream:
             tables = whole_examples(stream, seed, models.processes)
         sketch.merge(models.processes.gather)
@@ -85,9 +86,9 @@ def adapt(models: Models, state: State, data: Any) -> HeldOut:
             (tables,) = gate.admitted(tables)
 
     generator, before = torch.Generator().manual_seed(seed), state.applied
-    judged = min(FOLDS, math.ceil(FOLDS * _JUDGES / examples))
     with models.processes.together(), computing(), without_autocast(CPU), without_autocast(models.device):
-        split = Split.of(tables, generator, bool(sketch.varied))
+        split = Split.of(tables, bool(sketch.varied))
+        judged = min(split.size, math.ceil(split.size * _JUDGES / examples))
         rows, folds_of_rows = _learnt_from(state, split, count, generator)
         used = folds_of_rows != torch.tensor([*range(judged), -1])[:, None]  # The last fit uses all, and is kept.
         *siblings, final = _fitted(state, rows, used)

@@ -197,8 +197,12 @@ class FeatureTable(NamedTuple):
     """(rows, 2): the `places` that the rows had, if they were taken out of their examples."""
     priorities: Tensor | None = None
     """(rows,), on the CPU: if given, a sample keeps each row with a chance in proportion to its own."""
+    groups: Tensor | None = None
+    """(examples,), on the CPU: examples with one code are not independent."""
     where: str = "the data"
     """What a message calls it."""
+    rank: int = 0
+    """The process that read it, once it has been gathered."""
 
     @property
     def layout(self) -> Layout:
@@ -279,6 +283,7 @@ class FeatureTable(NamedTuple):
             mask=_taken(self.mask, examples),
             origins=_taken(self.origins, rows),
             priorities=_taken(self.priorities, rows),
+            groups=_taken(self.groups, examples),
         )
 
     def of_rows(self, rows: Tensor) -> FeatureTable:
@@ -291,6 +296,7 @@ class FeatureTable(NamedTuple):
             targets=_taken(self.targets, rows),
             origins=self.places(rows),
             priorities=_taken(self.priorities, rows),
+            groups=_taken(self.groups, examples),
         )
 
     def counting(self, examples: Tensor) -> FeatureTable:

@@ -28,7 +28,7 @@ class Answers(NamedTuple):
     examples: Fields
     """`example_novelty` and `peaks`, if examples are ranked."""
     independent: int
-    """The number of examples that the rows come from, since the positions of one are not independent."""
+    """The number of examples or groups that the rows come from, since the rows of one are not independent."""
     order: Tensor
     """The indices that put the `rows` as they came, set after set. The `examples` are in that order already."""
 
@@ -85,7 +85,7 @@ def _with_detector(
 
     peaks = mix(torch.cat([own.peaks for own in sets], dim=1), weights.cpu())
     lengths = torch.cat([own.lengths for own in sets])
-    independent = len(lengths) or len(rows.signals)
+    independent = min(len(lengths) or len(rows.signals), sum(len(own.places.unique()) for own in sets))
     classes = mixture.likelihood.clusters(mixture.outputs)
     detector = Detector.fit(ranked, rows.signals, rows.labels if classes > 1 else None, classes, independent)
     detector = replace(detector.with_examples(ranked, peaks, lengths), has_gaps=any(own.has_gaps for own in sets))

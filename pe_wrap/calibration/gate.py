@@ -20,6 +20,7 @@ from ..laplace import Draws, Likelihood
 from ..laplace.mixture import Mixture
 from . import diagnostics, inputs
 from .inputs import InputScale
+from .memorised import TrainingLosses, about_one_fold, member_losses
 from .sample import MAX_ROWS, Sample
 
 _MOST = 0.2
@@ -92,6 +93,7 @@ class Gate:
     """That of the training rows' inputs, if it is known."""
     learns: bool = False
     """Whether the heads will learn from the rows, which may then have another meaning or scale than the old ones."""
+    losses: TrainingLosses | None = None
 
     def admitted(self, tables: Sequence[FeatureTable], *others: Sequence[FeatureTable]) -> list[list[FeatureTable]]:
         """Refuse a uniform sample, or return it with its outliers masked. Any `others` get the same limits."""
@@ -171,6 +173,9 @@ class Gate:
                 self._refuse(diagnostics.about_grouping(outputs, targets))
             elif discrete and rows.outputs.shape[1] > 1:
                 self._refuse(diagnostics.about_columns(outputs, targets))
+        if self.losses:
+            found = torch.cat([member_losses(self.likelihood, table, self.losses.noise) for table in tables])
+            self._refuse(about_one_fold(found[sound], self.losses.means))
         if not discrete:
             self._refuse(diagnostics.about_units(outputs, targets, self.learns))
         some = sampled(len(targets), 2000)

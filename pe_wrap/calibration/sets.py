@@ -43,7 +43,7 @@ class CalibrationSet(NamedTuple):
     moments: Moments
     targets: Tensor | None
     places: Tensor
-    """(B,): sorting the rows by these puts related ones next to each other, as the stream had them."""
+    """(B,): each row's place in the stream, or its group. Sorting by these brings related rows together."""
     labelled: Labelled | None
     """The rows that choose the scaling. They are the same, unless a long stream's rare classes would be lost."""
     label_counts: Tensor
@@ -104,7 +104,7 @@ def calibration_set(
             parts, favoured = (list(map(_counted, *pair)) for pair in zip((parts, favoured), admitted, strict=True))
             del admitted
         labelled = _weighted(mixture, favoured, stream.by_error.threshold) if favoured else None
-        places = torch.cat([part.keys for part in parts]).argsort()
+        places = _places(parts)
         moments, rest = _in_order(mixture, parts, signals=True)
     return CalibrationSet(
         mixture=mixture,
@@ -187,6 +187,12 @@ def _weighted(mixture: Mixture, parts: list[Part], threshold: float) -> Labelled
     moments, rest = _in_order(mixture, parts, signals=False)
     assert rest.targets is not None
     return Labelled(mixture, moments, rest.targets, weights[places.argsort()])
+
+
+def _places(parts: Sequence[Part]) -> Tensor:
+    """Return the rows' places in the stream, or the codes of their groups, in the order of their keys."""
+    order, groups = torch.cat([part.keys for part in parts]).argsort(), [part.table.groups for part in parts]
+    return order if groups[0] is None else torch.cat(groups)[order]  # type: ignore[arg-type]
 
 
 def _counted(part: Part, table: FeatureTable) -> Part:

@@ -54,11 +54,6 @@ class EarlyExit(Policy):
         return first, cascade.skipping(first, lambda examples: _of_examples(later, call, first, examples))
 
 
-def alone(state: State, member: int, calibration: Calibration | None = None) -> State:
-    """Return one member as an ensemble of its own."""
-    return replace(state, members=(replace(state.members[member], weight=1.0),)).with_calibration(calibration)
-
-
 class Gate(NamedTuple):
     """What the first member makes of each example. Both are (examples,)."""
 
@@ -102,7 +97,7 @@ class Cascade(Predictive):
         mixture = state.mixture(device, whole.prior_factor, serving=True)
         super().__init__(mixture, state.weights[state.active], ranked(whole.of_members(state.active)))
         self.first = Predictive(
-            alone(state, rule.member).mixture(device, whole.prior_factor), torch.ones(1), ranked(own)
+            state.alone(rule.member).mixture(device, whole.prior_factor), torch.ones(1), ranked(own)
         )
         self._place, self._limits = state.active.index(rule.member), rule.limits
         self._example_rank = None if rule.example_rank is None else Curves([rule.example_rank], mixture.like)

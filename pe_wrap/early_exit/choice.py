@@ -26,7 +26,7 @@ from ..ood.examples import MIN_EXAMPLES
 from ..passes.folds import fold_set
 from ..passes.held_out import HeldOut
 from ..passes.state import State
-from .cascade import EarlyExit, Gate, alone, stretched
+from .cascade import EarlyExit, Gate, stretched
 
 _SLACKS = 0.01, 0.015
 """The shares of the two `_losses` that the rule may cost. A regression's have no zero, so these are nats a target."""
@@ -115,7 +115,7 @@ def _stays_off(held_out: HeldOut, reason: str) -> HeldOut:
 def _rule(state: State, batches: Sequence[_Batch], member: int, cost: float, device: torch.device) -> EarlyExit:
     """Return the cheapest rule that starts with a member, whose pass is this `cost` of all members' passes."""
     likelihood, own = state.fitted.likelihood, _calibrated_alone(state, batches, member, device)
-    predictives = {fold: alone(fold, member, own).predictive(device) for fold in {batch.state for batch in batches}}
+    predictives = {fold: fold.alone(member, own).predictive(device) for fold in {batch.state for batch in batches}}
     gates, excesses = [], []
     for fold, table, whole, losses in batches:
         table = table.of_members([member])
@@ -147,7 +147,7 @@ def _calibrated_alone(state: State, batches: Sequence[_Batch], member: int, devi
     whole, folds, sets = state.applied, dict.fromkeys(batch.state for batch in batches), []
     for fold in folds:
         tables = (batch.table.of_members([member]) for batch in batches if batch.state is fold)
-        sets.append(fold_set(alone(fold, member).mixture(device, whole.prior_factor), tables, 0, 1 / len(folds)))
+        sets.append(fold_set(fold.alone(member).mixture(device, whole.prior_factor), tables, 0, 1 / len(folds)))
     kept = Scaling(0.0, whole.scaling.own_temperature(member), whole.scaling.bias) if state.has_changed_heads else None
     start = Calibration(state.fitted.noise, options=whole.options)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The mixture's calibration has said it.

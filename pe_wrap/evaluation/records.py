@@ -28,16 +28,18 @@ SCORES = ("novelty_score", "epistemic", "total", "aleatoric")
 Records = dict[str, dict[str, Tensor]]
 """For each method, flat tensors on the CPU: its uncertainty scores and, given targets, its losses.
 
-Ours also has each row's "novelty", and the example that each score and each loss belongs to.
+Ours also has each row's "novelty", and the example or group that each score and each loss belongs to.
 """
 
 
-def read_records(models: Models, state: State, data: Any, name: str, labelled: bool, gated: bool = False) -> Records:
+def read_records(
+    models: Models, state: State, data: Any, name: str, labelled: bool, gated: bool = False, groups: Any = None
+) -> Records:
     """Run every model once over `data`. Only rows of the ordinary kind are `gated`."""
     predictive, calibrated = state.predictive(models.device), state.calibration is not None
     baselines = state.section(Baselines) or Baselines({}, best=PLAIN, plain_noise=state.fitted.noise)
     parts: dict[str, RowBuffers] = defaultdict(RowBuffers)
-    examples, batches = 0, models.batches(state.spec, data, name)
+    examples, batches = 0, models.batches(state.spec, data, name, groups=groups)
     sketch = RowSketch() if gated else None
     inspection = state.inspection(name, models.device)
     with extract(
@@ -69,7 +71,8 @@ def _records(
             targets = None if table.targets is None else table.targets[rows]
             values = None if targets is None else targets.to(moments.mean)
             ours = _ours(own, moments, values, None if gaps is None else take(gaps, rows))
-            ours["score_example"] = first_example + rows // table.counted.shape[1]
+            examples = rows // table.counted.shape[1]
+            ours["score_example"] = first_example + examples if table.groups is None else table.groups[examples]
             if targets is not None:
                 each = 1 if own.likelihood.coupled else (~targets.isnan()).sum(1)
                 ours["loss_example"] = ours["score_example"].repeat_interleave(each)

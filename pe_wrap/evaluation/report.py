@@ -24,6 +24,7 @@ def evaluate(
     pe: ProbabilisticEnsemble,
     test_data: Any,
     *,
+    groups: Any = None,
     ood: Mapping[Any, Any] | None = None,
     shifted: Mapping[Any, Any] | None = None,
 ) -> Report:
@@ -32,6 +33,7 @@ def evaluate(
     Args:
         pe: A fitted ensemble.
         test_data: Labelled rows that were used neither to train nor to calibrate.
+        groups: One id for each example of `test_data`, in their order. The intervals then resample whole groups.
         ood: `{name: data}` of foreign rows to tell from `test_data`. They need no targets.
         shifted: `{name: data}` of labelled rows under a shift. Numbers as names make an axis for `plot.shift`.
     """
@@ -43,7 +45,7 @@ def evaluate(
             )
     return Report(
         state,
-        read_records(models, state, test_data, "test_data", labelled=True, gated=True),
+        read_records(models, state, test_data, "test_data", labelled=True, gated=True, groups=groups),
         {key: read_records(models, state, data, f"ood[{key!r}]", labelled=False) for key, data in (ood or {}).items()},
         {
             key: read_records(models, state, data, f"shifted[{key!r}]", labelled=True)

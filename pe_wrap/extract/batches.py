@@ -14,6 +14,7 @@ from ..base.nested import common_length, is_array, leaves, plain, take_rows, ten
 from ..base.rows import IGNORED
 from ..base.table import FeatureTable, MemberFeatures
 from ..data.calls import TARGET_KEYS, Call, target_tensor
+from ..data.groups import Groups
 from ..data.overlap import RowSketch
 from ..data.schema import Schema, check_order, table_of
 from ..data.targets import numbered
@@ -36,6 +37,7 @@ class Batch(NamedTuple):
     """pandas' index of its rows, or None."""
     labels: Mapping[str, int]
     """The output that each name of a label stands for."""
+    groups: Groups | None = None
 
     def completed(self, likelihood: Likelihood, table: FeatureTable, labelled: bool, guessed: bool) -> FeatureTable:
         """Add the mask, and the targets if `labelled`. Otherwise any foreign ones still mark padding."""
@@ -48,7 +50,8 @@ class Batch(NamedTuple):
         if first.real is not None and (first.masked or not labelled):
             ignored = ignored | ~first.real.cpu()
         table = with_columns(table, self.call, integers=bool(self.columns.inputs))
-        return table._replace(targets=values, mask=first.layout.by_example(~ignored), where=self.where)
+        groups = self.groups.take(first.layout.positions[0]) if self.groups else None
+        return table._replace(targets=values, mask=first.layout.by_example(~ignored), groups=groups, where=self.where)
 
     def add_to(self, sketch: RowSketch, table: FeatureTable, source: WrappedModel, padding: Padding | None) -> None:
         """Add the examples that count to a sketch, without their padding."""

@@ -63,7 +63,8 @@ class FirstPass:
         """What this rank's first batch has decided."""
         self.sketch = RowSketch()
         self._digests: list[str] = []
-        self._skipped = False
+        self.skipped = 0
+        """The examples of the first batches, if none of them had a target. They get no table."""
 
     def extract(self, batches: Iterable[Batch], labelled: bool | None) -> "closing[Tables]":
         """Yield shortened tables. If `labelled` is None, only a likelihood that needs targets must have them."""
@@ -94,7 +95,7 @@ class FirstPass:
                 "or broadcast them: DistributedDataParallel leaves BatchNorm statistics slightly different."
             )
         specs = [own for own, _, _ in gathered if own is not None]
-        if not specs and self._skipped:
+        if not specs and self.skipped:
             raise ValueError(f"Every label in {self.name} is missing or ignored, so there is nothing to fit.")
         if not specs:
             raise ValueError(
@@ -124,7 +125,9 @@ class FirstPass:
                 if self.found is not None:
                     table = self._extractor(batch.call)
                 elif (call := batch.without_empty_rows()) is None:
-                    self._skipped = True
+                    self.skipped += (count := len(batch.targets))
+                    if batch.groups:
+                        batch.groups.take(count)
                     continue
                 else:
                     self.found, table = self._start(batch, call)

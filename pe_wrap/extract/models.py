@@ -14,6 +14,7 @@ from ..base.processes import Processes
 from ..data.arguments import Argument, DataAdapter, Kind, Outputs
 from ..data.calls import Call, Collate, Unpack
 from ..data.examples import TextMemory, Texts, is_tokenizer
+from ..data.groups import Groups
 from ..data.schema import Schema, aligned, columns_of, index_of
 from ..data.targets import TargetForm, categories_of, label_numbers
 from .batches import Batch
@@ -83,12 +84,21 @@ class Models:
         return {name: number for number, name in enumerate(columns.classes)} or self._configs_labels
 
     def batches(
-        self, spec: ExtractionSpec, data: Any, name: str, keep_empty: bool = False, learns: bool = False
+        self,
+        spec: ExtractionSpec,
+        data: Any,
+        name: str,
+        keep_empty: bool = False,
+        learns: bool = False,
+        groups: Any = None,
     ) -> Iterator[Batch]:
         """Read `data`, which messages call `name`. It may be an `Argument`. A caller that `learns` keeps its names."""
         adapter, options, columns = self.adapter(spec), spec.options, spec.options.columns
         argument = data if isinstance(data, Argument) else adapter.argument(data)
         language = self.sources[0].language
+        if groups is not None and spec.members and spec.members[0].head.sequence_first:
+            raise ValueError("groups needs the examples along the output's first axis, as with batch_first=True.")
+        ids = None if groups is None else Groups(groups, data, name)
         items, total = argument.batches(options.batch_size, name)
         for number, item in enumerate(with_progress(items, name, total, self.progress)):
             call, targets = adapter.split(item)
@@ -105,7 +115,10 @@ class Models:
                 where, index = f"batch {number} of {name}", index_of(call)
                 if index is None and (self.unpack or self.collate) and argument.kind is not Kind.EXAMPLES:
                     index = index_of(item)
-                yield Batch(call, targets, where, options.ignore_index, columns, extras, index, self.labels(columns))
+                labels = self.labels(columns)
+                yield Batch(call, targets, where, options.ignore_index, columns, extras, index, labels, ids)
+        if ids:
+            ids.finish()
 
     def prepared(self, spec: ExtractionSpec, call: Call) -> Call:
         """Return the arguments of one call as the models take them."""

@@ -1,6 +1,6 @@
 """The one pass over the training data that fits every member's posterior: tables, sums, all-reduce, factorise."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,15 +17,18 @@ from ..calibration import inputs
 from ..calibration.gate import Gate, Inspection
 from ..extract.first_pass import FirstPass, ModelSpec, Request
 from ..extract.models import Models
-from ..laplace import Noise
+from ..laplace import Likelihood, Noise
 from ..laplace.noise import add_residuals, noise_sum_shapes, shared_noise
 from ..ood.density import LayerDensity
 from .accumulator import Accumulator
 from .state import TRAIN, Fit, MemberFit, MemberState, State
 
+Watch = Callable[[FeatureTable, int, Likelihood], Tensor | None]
+"""Is shown each table, with the number of examples before it. It may return which (N, examples) to fit on."""
 
-def fit(models: Models, state: State, data: Any, watch: Callable[[FeatureTable], None] | None = None) -> State:
-    """Fit every member's posterior, and drop any calibration. `watch` is shown each table."""
+
+def fit(models: Models, state: State, data: Any, watch: Watch | None = None) -> State:
+    """Fit every member's posterior, and drop any calibration."""
     return _fit_new(models, without_posteriors(state), data, watch)
 
 
@@ -57,18 +60,17 @@ def first_pass(models: Models, state: State, name: str) -> FirstPass:
     return FirstPass(models, state.spec, requests, name)
 
 
-def _fit_new(models: Models, state: State, data: Any, watch: Callable[[FeatureTable], None] | None = None) -> State:
-    reader, totals = first_pass(models, state, "train_data"), None
+def _fit_new(models: Models, state: State, data: Any, watch: Watch | None = None) -> State:
+    reader, totals, seen = first_pass(models, state, "train_data"), None, 0
     batches = models.batches(state.spec, data, reader.name, learns=True)
     with models.processes.together(), reader.extract(batches, labelled=None) as tables:
         for table in tables:
             assert reader.found is not None
             totals = totals or Totals(state, reader, reader.found)
-            totals.add([table])
+            totals.add(table, watch(table, reader.skipped + seen, reader.found.likelihood) if watch else None)
+            seen += len(table.counted)
             if not reader.found.likelihood.discrete:
                 totals.inspection.add(table)
-            if watch:
-                watch(table)
             del table
     found = reader.agreed()
     reader.sketch.merge(models.processes.gather)
@@ -92,7 +94,7 @@ class Totals:
             replace(requested[i], weight=requested[i].weight / found.requests.count(i)) for i in found.requests
         ]
         self._state = replace(state, members=(*self._earlier, *self._new))
-        self._reader, self._rows = reader, 0
+        self._reader, self._rows = reader, torch.zeros(len(self._new), dtype=torch.long)
         # A regression's members share a noise level, unless they predict their own.
         self._shares_noise = not found.likelihood.discrete and state.options.variance is None
         shapes = noise_sum_shapes(found.heads[0].outputs) if self._shares_noise and labelled else {}
@@ -108,18 +110,17 @@ class Totals:
         gate = Gate(found.likelihood, weights / weights.sum(), reader.name)
         self.inspection = Inspection(gate, state.options.seed, reader.processes, proven=False)
 
-    def add(self, tables: Iterable[FeatureTable]) -> None:
-        """Add the rows that count."""
-        for table in tables:
-            rows, shown = (None if mask.all() else mask.flatten().nonzero()[:, 0] for mask in _masks(table))
-            self._rows += int(table.counted.sum())
-            for accumulator, member in zip(self._accumulators, table.members, strict=True):
-                accumulator.add(member, table.targets, rows, shown)
-            self._count(table)
-            if self._noise and table.targets is not None:
-                rows = table.rows
-                means = stacked([member.logits for member in table.members], rows, self._noise["counts"])
-                add_residuals(self._noise, means, table.targets[rows], self._state.weights)
+    def add(self, table: FeatureTable, own_examples: Tensor | None = None) -> None:
+        """Add the rows that count: for each member, only those of its `own_examples` if they are given."""
+        masks = _masks(table)
+        for index, (accumulator, member) in enumerate(zip(self._accumulators, table.members, strict=True)):
+            own = masks if own_examples is None else _masks(table.counting(own_examples[index]))
+            accumulator.add(member, table.targets, *(None if m.all() else m.flatten().nonzero()[:, 0] for m in own))
+            self._rows[index] += own[0].sum()
+        self._count(table)
+        if self._noise and table.targets is not None:
+            means = stacked([member.logits for member in table.members], table.rows, self._noise["counts"])
+            add_residuals(self._noise, means, table.targets[table.rows], self._state.weights)
 
     def _count(self, table: FeatureTable) -> None:
         """Add up the sizes of the inputs, and the labels."""
@@ -136,8 +137,8 @@ class Totals:
                 self._data,
                 *(own for accumulator in self._accumulators for own in accumulator.flushed()),
             ]
-        rows = sum(processes.gather(self._rows))
-        if not rows:
+        counts = torch.stack(processes.gather(self._rows)).sum(0).tolist()
+        if not all(counts):
             raise ValueError(f"Every label in {self._reader.name} is missing or ignored, so there is nothing to fit.")
         processes.add_up(tensor for own in sums for tensor in own.values())
         del sums
@@ -148,7 +149,8 @@ class Totals:
             noise = Noise(shared_noise(self._noise, dtype)) if self._noise else None
             if not found.likelihood.discrete and not self._shares_noise:
                 noise = Noise(torch.ones(found.heads[0].outputs, dtype=torch.float64))
-            for new, spec, accumulator in zip(self._new, self._reader.members(found), self._accumulators, strict=True):
+            each = zip(self._new, self._reader.members(found), self._accumulators, counts, strict=True)
+            for new, spec, accumulator, rows in each:
                 component, loss = accumulator.finish(rows, noise, seed=self._state.options.seed + len(members))
                 members.append(replace(new, learnt=MemberFit(spec.head, spec.fingerprint, component, rows, loss)))
         fitted = Fit(
@@ -189,7 +191,7 @@ class ConfidenceCheck:
         self._tables: list[FeatureTable] = []
         self._room = _ROWS
 
-    def add(self, table: FeatureTable) -> None:
+    def add(self, table: FeatureTable, seen: int, likelihood: Likelihood) -> None:
         """Look at a table."""
         if self._room and len(rows := table.rows):
             rows = rows[:: -(-len(rows) // self._room)]

@@ -99,10 +99,10 @@ class Started(NamedTuple):
     has_targets: bool
 
 
-def started(models: Models, state: State, data: Any, name: str) -> Started:
+def started(models: Models, state: State, data: Any, name: str, groups: Any = None) -> Started:
     """Begin to read `data`. All ranks learn from the first batch that any has."""
     with models.processes.together():
-        batches = models.batches(state.spec, data, name, learns=True)
+        batches = models.batches(state.spec, data, name, learns=True, groups=groups)
         first = next(batches, None)
     starts = list(filter(None, models.processes.gather(first and (first.targets is not None, first.columns))))
     state = replace(state, options=replace(state.options, columns=starts[0][1])) if starts else state
@@ -118,13 +118,14 @@ def read_held_out(
     labelled: bool | None = None,
     calibrating: bool = True,
     whole: bool = False,
+    groups: Any = None,
 ) -> Reading:
     """Read `data` once, for the posteriors that a calibration uses or else for those as fitted.
 
     If `labelled` is None, the first batch says whether there are targets. `whole` asks for each fold's tables.
     """
     with computing():
-        state, batches, first, has_targets = started(models, state, data, name)
+        state, batches, first, has_targets = started(models, state, data, name, groups)
         labelled = labelled or has_targets
         batches = batches if labelled else _without_targets(models, batches)
 
@@ -140,7 +141,7 @@ def read_held_out(
             state.fitted.refuse_used(sketch, name, allowed=[CALIBRATE])
             state = replace(state, fit=state.fitted.having_used(CALIBRATE, sketch)) if labelled else state
             folds, grouped = [fold] if fold else [], False
-    _check_enough(folds, name, MIN_ROWS if calibrating else 1, labelled)
+    check_enough(folds, name, MIN_ROWS if calibrating else 1, labelled)
     return Reading(state, folds, "fit" if grouped else "nothing", first and first.call)
 
 
@@ -154,7 +155,7 @@ def read_unlabelled(
     columns = state.options.columns._replace(inputs=named.options.columns.inputs)
     state = replace(state, options=replace(state.options, columns=columns))
     fold = _read(models, state, mixture, batches, labelled=False)
-    _check_enough([fold] if fold else [], name, needed, labelled=False)
+    check_enough([fold] if fold else [], name, needed, labelled=False)
     assert fold is not None
     return fold
 
@@ -198,7 +199,7 @@ def _without_targets(models: Models, batches: Iterator[Batch]) -> Iterator[Batch
         yield batch
 
 
-def _check_enough(folds: Sequence[Fold], name: str, needed: int, labelled: bool) -> None:
+def check_enough(folds: Sequence[Fold], name: str, needed: int, labelled: bool) -> None:
     if (rows := sum(fold.rows.size for fold in folds)) < needed:
         found = f"{rows} labelled" if labelled else rows or "no"
         advice = "; several hundred are better" if needed == MIN_ROWS else ""

@@ -19,6 +19,7 @@ from ..base.table import FeatureTable
 from ..calibration.diagnostics import by_class, shares_differ
 from ..calibration.gate import Gate, Inspection
 from ..calibration.inputs import InputScale
+from ..calibration.memorised import TrainingLosses
 from ..calibration.predictive import Predictive
 from ..calibration.records import Calibration, CalibrationOptions
 from ..data.arguments import InputSpec
@@ -110,7 +111,8 @@ class Fit:
                 raise ValueError(
                     f"Many rows of {name} also occur in train_data. Models are too sure of the rows that they were "
                     "trained on, so the result would be over-confident. Hold rows out from training. If the models "
-                    "never saw these rows, wrap them with these as val_data alone."
+                    "never saw these rows, wrap them with these as val_data alone. If they come from a "
+                    "cross-validation, pass its splits as folds=."
                 )
             raise ValueError(
                 f"Many rows of {name} were already used to {use}, so the ensemble does better on them than it will on "
@@ -253,7 +255,12 @@ class State:
     def gate(self, name: str, mixture: Mixture, learns: bool = False) -> Gate:
         """Return the gate for tables of a mixture's members, which are all or the `active` ones."""
         weights = self.weights if len(mixture.components) == len(self.members) else self.weights[self.active]
-        return Gate(self.fitted.likelihood, weights, name, mixture, self.fitted.input_scale, learns)
+        fit, fits, losses = self.fitted, [member.fitted for member in self.members], None
+        if len(weights) == len(fits) > 1 and not (fit.cross_fitted or self.has_changed_heads):
+            losses = TrainingLosses(
+                torch.tensor([own.loss / own.rows for own in fits]), fit.noise.level if fit.noise else None
+            )
+        return Gate(fit.likelihood, weights, name, mixture, fit.input_scale, learns, losses)
 
     def inspection(self, name: str, device: torch.device) -> Inspection:
         """Return the gate for one process's pass over the `active` members that keeps no rows."""
@@ -277,6 +284,10 @@ class State:
         given = [1.0] * len(self.members) if weights is None else [float(weight) for weight in weights]
         members = (replace(m, weight=weight / sum(given)) for m, weight in zip(self.members, given, strict=True))
         return replace(self, members=tuple(members)).with_calibration(None)
+
+    def alone(self, member: int, calibration: Calibration | None = None) -> State:
+        """Return one member as an ensemble of its own."""
+        return replace(self, members=(replace(self.members[member], weight=1.0),)).with_calibration(calibration)
 
     def after(self, earlier: State) -> State:
         """Return it with the weight 1/N for each member that `earlier` lacks, and the others in their proportions."""

@@ -63,7 +63,13 @@ class Rule:
 
 
 def abstention(
-    pe: "ProbabilisticEnsemble", data: Any, *, max_error: float, confidence: float = 0.9, per_class: bool = False
+    pe: "ProbabilisticEnsemble",
+    data: Any,
+    *,
+    max_error: float,
+    confidence: float = 0.9,
+    per_class: bool = False,
+    groups: Any = None,
 ) -> Rule:
     """Return a rule that answers as many examples as it can while its error rate among them stays below `max_error`.
 
@@ -78,6 +84,8 @@ def abstention(
         confidence: The probability, over the draw of `data`, that the rule keeps to it.
         per_class: Also keep to it among the answered examples that truly have each class, such as the positives.
             Without this, a warning names a class whose error is far higher.
+        groups: One id for each example, in their order. The guarantee then rests on the number of groups, and is for
+            an example of a new group, with all groups counting the same.
     """
     models, state = parts_of(pe)
     likelihood, priors = state.fitted.likelihood, state.section(ClassPriors)
@@ -85,13 +93,13 @@ def abstention(
     if not likelihood.discrete:
         raise ValueError("abstention bounds a rate of wrong labels, and a regression has none. Use interval().")
     if not per_class:
-        verdicts = read_verdicts(models, state, data, shares=None)
+        verdicts = read_verdicts(models, state, data, groups, shares=None)
         rule = _rule(verdicts._replace(classes={}), max_error, confidence)
         _warn_of_badly_served(verdicts, rule)
         return replace(rule, _origin=state.identity)
     # A rare class's mistakes look sure, since the common class is likelier from the start. Its share takes that out.
     shares = tuple(priors.assumed.tolist()) if priors and likelihood.name != "multilabel" else None
-    verdicts, classes = read_verdicts(models, state, data, shares), likelihood.columns(state.first_head.outputs)
+    verdicts, classes = read_verdicts(models, state, data, groups, shares), likelihood.columns(state.first_head.outputs)
     if absent := [number for number in range(classes) if number not in verdicts.classes]:
         checks.warn(
             f"data has no example of the classes {checks.brief(absent)}, so they get no guarantee of their own."
@@ -129,24 +137,24 @@ def certify(confidences: Any, wrong: Any, *, max_error: float, confidence: float
 
 def _rule(verdicts: Verdicts, max_error: float, confidence: float) -> Rule:
     """Certify all examples together and those of each class, or warn of what is in reach."""
-    scores, wrong, by_class = verdicts
+    scores, wrong, by_class, _ = verdicts.independent()
     lowest = partial(lowest_threshold, scores, wrong, list(by_class.values()), confidence=confidence)
     threshold = lowest(max_error)
-    rule = Rule(threshold, float((scores >= threshold).mean()), float(max_error), float(confidence))
+    rule = Rule(threshold, float((verdicts.scores >= threshold).mean()), float(max_error), float(confidence))
     if threshold != NOTHING:
         return rule
     targets = sorted({float(f"{target:.2g}") for target in np.geomspace(max_error, 0.99, 100)})
     targets = [target for target in targets if max_error < target < 1]
     index = bisect_left(targets, True, key=lambda target: lowest(target) != NOTHING)
-    best, whose = [*targets, 1.0][index], "them"
+    best, whose, kind = [*targets, 1.0][index], "them", "examples" if verdicts.groups is None else "groups"
     if by_class:
         chances = {k: chances_at(scores[g], scores[g], wrong[g], max_error).min() for k, g in by_class.items()}
         hardest = max(chances, key=chances.__getitem__)
         wrong, whose = wrong[by_class[hardest]], f"the {len(by_class[hardest]):,} of class {hardest}"
     checks.warn(
-        f"{len(scores):,} examples cannot certify max_error={max_error:g} at confidence={confidence:g}, so the rule "
+        f"{len(scores):,} {kind} cannot certify max_error={max_error:g} at confidence={confidence:g}, so the rule "
         f"answers nothing: {wrong.mean():.1%} of {whose} are wrong. The lowest that they can certify is about "
-        f"max_error={best:g}. More examples may lower that."
+        f"max_error={best:g}. More {kind} may lower that."
     )
     return replace(rule, best_error=best)
 

@@ -1,20 +1,19 @@
 """Picks a batch of rows to label: each is in doubt, like many others, and unlike those picked before it."""
 
 from collections.abc import Sequence
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import data
 
 from ..base import checks
 from ..base.memory import RowBuffers, concatenated
 from ..base.rows import chunks, first_copies
-from ..base.settings import CPU, borrowed_randomness, without_autocast
+from ..base.settings import CPU, without_autocast
 from ..base.table import FeatureTable
 from ..calibration.predictive import Predictive
+from ..data.groups import shuffles
 from ..extract.tables import extract
 from ..laplace.mixture import Moments
 from ..passes.state import parts_of
@@ -26,7 +25,6 @@ MAX_PICKS = 10_000
 _CANDIDATES = 20_000
 """The rows most in doubt that are kept, or four times the picks if that is more."""
 _WIDTH = 512
-_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 def select(pe: "ProbabilisticEnsemble", pool: Any, n: int) -> Tensor:
@@ -39,7 +37,7 @@ def select(pe: "ProbabilisticEnsemble", pool: Any, n: int) -> Tensor:
         n: How many to pick, at most 10,000.
     """
     (models, state), n = parts_of(pe), checks.integer("n", n, 1, MAX_PICKS)
-    if _shuffles(pool):
+    if shuffles(pool):
         raise ValueError("The pool's loader shuffles, so indices would mean nothing. Pass its dataset.")
     if state.first_head.sequence_first:
         raise ValueError("select needs the examples along the output's first axis. Use a model with batch_first=True.")
@@ -63,24 +61,6 @@ def select(pe: "ProbabilisticEnsemble", pool: Any, n: int) -> Tensor:
     best = _most_in_doubt(kept, room)
     with without_autocast(CPU):
         return best["index"][_greedy(best["doubt"], best["point"], n)]
-
-
-def _shuffles(source: Any, outer: tuple[int, ...] = ()) -> bool:
-    """Look at a loader and at all that it draws from: its samplers, or the loader that it wraps.
-
-    A sampler of the user's own shuffles if it gives two orders.
-    """
-    attributes = getattr(source, "__dict__", {})
-    if isinstance(source, _RANDOM_SAMPLERS) or attributes.get("shuffle") is True:
-        return True
-    if isinstance(source, data.Sampler):
-        with borrowed_randomness():
-            first, second = (repr(list(islice(source, 100))) for _ in range(2))
-        if first != second:
-            return True
-    outer = (*outer, id(source))
-    inner = (value for value in attributes.values() if hasattr(type(value), "__iter__") and id(value) not in outer)
-    return any(_shuffles(value, outer) for value in inner)
 
 
 def _directions(predictive: Predictive, seed: int) -> list[Tensor]:

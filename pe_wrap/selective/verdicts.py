@@ -26,6 +26,16 @@ class Verdicts(NamedTuple):
     wrong: np.ndarray
     classes: dict[int, np.ndarray]
     """The indices of the examples that truly have each class, at any of their positions."""
+    groups: np.ndarray | None = None
+
+    def independent(self) -> "Verdicts":
+        """Keep one example of each group, at random."""
+        if self.groups is None:
+            return self
+        order = np.random.default_rng(0).permutation(len(self.groups))
+        kept = np.sort(order[np.unique(self.groups[order], return_index=True)[1]])
+        classes = {number: np.flatnonzero(np.isin(kept, own)) for number, own in self.classes.items()}
+        return Verdicts(self.scores[kept], self.wrong[kept], classes)
 
 
 def confidences(out: Prediction, shares: Shares) -> Tensor:
@@ -45,11 +55,11 @@ def confidences(out: Prediction, shares: Shares) -> Tensor:
     return lowest.masked_fill(lowest.isinf(), torch.nan)
 
 
-def read_verdicts(models: Models, state: State, data: Any, shares: Shares) -> Verdicts:
+def read_verdicts(models: Models, state: State, data: Any, groups: Any, shares: Shares) -> Verdicts:
     """Run the ensemble over labelled data. An example is wrong if any of its labelled positions is."""
     columns, sketch = state.fitted.likelihood.columns(state.first_head.outputs), RowSketch()
-    scores, wrong, keys, count = [], [], [], 0
-    batches = models.batches(state.spec, data, "data")
+    scores, wrong, keys, codes, count = [], [], [], [], 0
+    batches = models.batches(state.spec, data, "data", groups=groups)
     inspection = state.inspection("data", models.device)
     hooked = state.policy is not None
     with extract(models, state.spec, batches, labelled=True, hooked=hooked, finite=False, sketch=sketch) as tables:
@@ -59,6 +69,7 @@ def read_verdicts(models: Models, state: State, data: Any, shares: Shares) -> Ve
             scores.append(confidence)
             wrong.append(mistaken)
             keys.append(((owners + count) * columns + classes).unique())
+            codes += [] if table.groups is None else [table.groups[table.examples]]
             count += len(confidence)
             del table
     if not count:
@@ -67,7 +78,8 @@ def read_verdicts(models: Models, state: State, data: Any, shares: Shares) -> Ve
     inspection.finish()
     examples, numbers = np.divmod(torch.cat(keys).numpy(), columns)
     by_class = {int(number): examples[numbers == number] for number in np.unique(numbers)}
-    return Verdicts(torch.cat(scores).double().numpy(), torch.cat(wrong).numpy(), by_class)
+    found = torch.cat(codes).numpy() if codes else None
+    return Verdicts(torch.cat(scores).double().numpy(), torch.cat(wrong).numpy(), by_class, found)
 
 
 def _judged(
