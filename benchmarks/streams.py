@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from functools import partial
+from itertools import pairwise
 from statistics import mean
 
 import torch
@@ -57,7 +58,7 @@ def stretch(store: Store, name: str, start: int) -> tuple[list[nn.Module], Pair,
 def adapting(pe: ProbabilisticEnsemble, windows: list[Pair]) -> list[float]:
     """Return the means of the next window's NLL, of the error that `repr` reports, and of the next window's error."""
     pe, figures = copy.copy(pe), []
-    for window, (x, y) in zip(windows, windows[1:], strict=False):
+    for window, (x, y) in pairwise(windows):
         told = re.findall(r"→ ([\d.]+)%", repr(pe.adapt(window)))[0]
         figures.append((_nll(pe, (x, y)), float(told), 100 * (pe.predict(x).labels != y).float().mean().item()))
     return list(map(mean, zip(*figures, strict=True)))
@@ -73,7 +74,7 @@ def _refitted(models: list[nn.Module], val: Pair, windows: list[Pair], penalty: 
     features, size, nlls = [head_inputs(model, x) for model in models], len(windows[0][1]), []
     for end in range(len(val[1]) + size, len(y), size):
         past, coming = slice(end - 4 * size, end), slice(end, end + size)
-        fits = (LogisticRegression(C=1 / penalty, max_iter=500).fit(own[past], y[past]) for own in features)
+        fits = (LogisticRegression(C=1 / penalty, solver="newton-cholesky").fit(own[past], y[past]) for own in features)
         probs = [torch.from_numpy(fit.predict_proba(own[coming])) for fit, own in zip(fits, features, strict=True)]
         nlls.append(F.nll_loss(torch.stack(probs).mean(0).clamp(min=1e-12).log(), y[coming]).item())
     return mean(nlls)

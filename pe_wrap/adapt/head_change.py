@@ -76,18 +76,17 @@ def _basis(phi: Tensor, moments: Tensor, has_bias: bool) -> Tensor:
     The features are centred and whitened by the old rows, and scaled to a mean square length of 1 on the new ones.
     """
     count = phi.shape[1] - has_bias
-    centring = torch.eye(phi.shape[1], count, dtype=phi.dtype)
-    if has_bias:
-        centring[-1] = -moments[-1, :-1] / moments[-1, -1].clamp(min=1e-300)
-    covariance = centring.T @ moments @ centring
+    centre = moments[-1, :-1] / moments[-1, -1].clamp(min=1e-300) if has_bias else moments.new_zeros(count)
+    covariance = torch.addr(moments[:count, :count], centre, moments[-1, :count], alpha=-1)
     covariance.diagonal().add_(_RIDGE * covariance.diagonal().mean() + 1e-9 * moments.diagonal().mean() + 1e-300)
-    basis = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), centring.T, upper=False).T
-    basis /= (phi @ basis).square().sum(1).mean().sqrt().clamp(min=1e-150)
-    if has_bias:
-        basis = torch.nn.functional.pad(basis, (0, 1))
-        basis[-1, -1] = _BIAS_FEATURE / phi[:, -1].square().mean().sqrt()
-    _, sizes, axes = torch.linalg.svd(phi @ basis, full_matrices=False)
-    return basis @ axes[sizes >= 1e-4 * sizes[0]].T
+    factor = torch.linalg.cholesky(covariance)
+    white = torch.linalg.solve_triangular(factor, (phi[:, :count] - phi[:, -1:] * centre).T, upper=False).T
+    length = white.square().sum(1).mean().sqrt().clamp(min=1e-150)
+    gain = _BIAS_FEATURE / phi[:, count:].square().mean(0).sqrt()
+    _, sizes, axes = torch.linalg.svd(torch.cat([white / length, phi[:, count:] * gain], dim=1), full_matrices=False)
+    axes = axes[sizes >= 1e-4 * sizes[0]].T
+    weights = torch.linalg.solve_triangular(factor.T, axes[:count], upper=True) / length
+    return torch.cat([weights, gain[:, None] * axes[count:] - centre @ weights])
 
 
 class _Problem:

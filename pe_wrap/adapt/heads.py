@@ -1,8 +1,9 @@
 """Learns from new labelled rows in one pass: the heads move, their posteriors narrow, and the signals take them in."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from ..base.rows import ALL
 from ..base.settings import CPU, computing, without_autocast
-from ..base.table import FeatureTable
-from ..calibration.records import Scaling
+from ..base.table import FeatureTable, MemberFeatures
+from ..calibration.records import Calibration, Scaling
 from ..calibration.sets import CalibrationSet
 from ..data.overlap import RowSketch
 from ..extract.models import Models
@@ -19,12 +20,13 @@ from ..extract.tables import extract
 from ..laplace import Likelihood
 from ..laplace.mixture import Moments
 from ..laplace.vocabulary import MOST_DENSE
-from ..ood.density import layer_pieces
+from ..ood.density import Growth, layer_pieces
 from ..passes.blocks import FOLDS, Split
 from ..passes.folds import fold_set, out_of_fold, whole_examples
 from ..passes.held_out import MIN_ROWS, HeldOut, Reading, calibrate, started
 from ..passes.state import CALIBRATE, CROSS_FIT, MemberFit, Section, State
 from .head_change import NewRows, fit_changes
+from .track_record import Choice, TrackRecord, Trial
 
 _MOST_ROWS, _FEWEST_ROWS, _ROW_ENTRIES = 20_000, 5_000, 2**23
 """The rows that a head learns from: fewer, the more outputs and features it has."""
@@ -44,14 +46,16 @@ class Adaptation(Section):
     """Those of all calls."""
     error_before: float
     error_after: float
-    """In cross-validation."""
+    """In cross-validation, averaged with the errors that earlier calls left on the next call's rows."""
+    record: TrackRecord | None = None
 
     def notes(self, state: State) -> Iterable[str]:
         if state.fitted.likelihood.discrete:
             errors = f"error {self.error_before:.1%} → {self.error_after:.1%}"
         else:
             errors = f"RMSE {self.error_before:.3g} → {self.error_after:.3g}"
-        yield f"adapted on {self.rows:,} rows ({errors} in cross-validation)"
+        source = "going by how earlier calls held up" if self.record and self.record.rows else "in cross-validation"
+        yield f"adapted on {self.rows:,} rows ({errors} {source})"
 
 
 class _Rows(NamedTuple):
@@ -62,6 +66,25 @@ class _Rows(NamedTuple):
     """With any earlier change."""
     variance: Tensor | None
     layers: Tensor
+
+    @classmethod
+    def of(cls, fit: MemberFit, features: MemberFeatures) -> "_Rows":
+        phi = features.phi(ALL, torch.float64, CPU)
+        return cls(
+            phi=phi,
+            mean=fit.component.mean(features.logits.cpu().double(), phi),
+            variance=None if features.variance is None else features.variance.cpu().double(),
+            layers=torch.cat(layer_pieces(features.earlier(ALL), features.inputs(ALL)), dim=1).cpu().double(),
+        )
+
+
+class _Step(NamedTuple):
+    """What one call does to the heads."""
+
+    changes: list[Tensor]
+    """For each member, the (K, C, D) that each fit adds to its head as it is."""
+    record: TrackRecord
+    rescale: Callable[[Calibration], Calibration] = lambda calibration: calibration
 
 
 def adapt(models: Models, state: State, data: Any, groups: Any) -> HeldOut:
@@ -85,28 +108,34 @@ def adapt(models: Models, state: State, data: Any, groups: Any) -> HeldOut:
         with without_autocast(CPU), without_autocast(models.device):
             (tables,) = gate.admitted(tables)
 
-    generator, before = torch.Generator().manual_seed(seed), state.applied
+    generator, before, earlier = torch.Generator().manual_seed(seed), state.applied, state.section(Adaptation)
     with models.processes.together(), computing(), without_autocast(CPU), without_autocast(models.device):
         split = Split.of(tables, bool(sketch.varied))
         judged = min(split.size, math.ceil(split.size * _JUDGES / examples))
-        rows, folds_of_rows = _learnt_from(state, split, count, generator)
-        used = folds_of_rows != torch.tensor([*range(judged), -1])[:, None]  # The last fit uses all, and is kept.
-        *siblings, final = _fitted(state, rows, used)
-        folds = out_of_fold(split, siblings, models.device)
         unadapted = fold_set(mixture, split.where(lambda fold: fold < judged), seed, share=1 / FOLDS)
         assert unadapted is not None
+        error_before = _error([unadapted], state.weights, before.scaling)
+
+        table, folds_of_rows = _learnt_from(state, split, count, generator)
+        used = folds_of_rows != torch.tensor([*range(judged), -1])[:, None]  # The last fit uses all, and is kept.
+        rows = [_Rows.of(member.fitted, own) for member, own in zip(state.members, table.members, strict=True)]
+        assert table.targets is not None
+        step = _step(state, rows, table.targets.double(), used, earlier.record if earlier else None, error_before)
+        *siblings, final = _fitted(state, rows, table.targets.double(), step.changes, used)
+        folds = out_of_fold(split, siblings, models.device)
 
     # The heads' change holds any bias that the rows call for. A second one would unlearn a label that they lack.
     options, kept = replace(before.options, class_bias=False), before.scaling if before.labelled else None
     held_out = calibrate(models, Reading(final, folds, shaped="heads"), options, kept=kept)
-    after = replace(held_out.state.applied, options=before.options)
-    earlier = state.section(Adaptation)
+    after, record = replace(step.rescale(held_out.state.applied), options=before.options), step.record
     with without_autocast(CPU):
-        adaptation = Adaptation(
-            rows=rows.size + (earlier.rows if earlier else 0),
-            error_before=_error([unadapted], state.weights, before.scaling),
-            error_after=_error([fold.rows for fold in folds], state.weights, after.scaling),
-        )
+        error = _error([fold.rows for fold in folds], state.weights, after.scaling)
+    adaptation = Adaptation(
+        rows=table.size + (earlier.rows if earlier else 0),
+        error_before=error_before,
+        error_after=(record.errors + error * table.size) / (record.rows + table.size),
+        record=record,
+    )
     adapted = replace(held_out.state, calibration=after, fit=state.fitted.having_used("adapt", sketch))
     return held_out._replace(state=adapted).with_section(adaptation)
 
@@ -134,21 +163,64 @@ def _learnt_from(state: State, split: Split, count: int, generator: torch.Genera
     return FeatureTable.joined(tables), torch.cat(folds)
 
 
-def _fitted(state: State, table: FeatureTable, used: Tensor) -> list[State]:
-    """Return a state for each line of `used`, which marks the rows that it learns from."""
-    assert table.targets is not None
-    likelihood, targets, fits = state.fitted.likelihood, table.targets.double(), []
-    for index, (member, features) in enumerate(zip(state.members, table.members, strict=True)):
-        phi = features.phi(ALL, torch.float64, CPU)
-        rows = _Rows(
-            phi=phi,
-            mean=member.fitted.component.mean(features.logits.cpu().double(), phi),
-            variance=None if features.variance is None else features.variance.cpu().double(),
-            layers=torch.cat(layer_pieces(features.earlier(ALL), features.inputs(ALL)), dim=1).cpu().double(),
+def _step(
+    state: State, rows: Sequence[_Rows], targets: Tensor, used: Tensor, record: TrackRecord | None, error: float
+) -> _Step:
+    """Fit the changes. With a `record`, first undo as much of the earlier ones as has not held up."""
+    likelihood, scaling, fits = state.fitted.likelihood, state.applied.scaling, [own.fitted for own in state.members]
+    trial, present = Trial(likelihood, state.weights, scaling, targets), torch.stack([own.mean for own in rows])
+
+    def effects(changes: Sequence[Tensor]) -> Tensor:
+        return torch.stack([own.phi @ change.mT for own, change in zip(rows, changes, strict=True)])
+
+    def fitted_from(start: Tensor) -> list[Tensor]:
+        starts = (own._replace(mean=mean) for own, mean in zip(rows, start, strict=True))
+        return [
+            _changes(likelihood, *pair, targets, used, scaling, i)
+            for i, pair in enumerate(zip(fits, starts, strict=True))
+        ]
+
+    def out_of_fold_effects(changes: Sequence[Tensor]) -> Tensor:
+        return sum((effects([own[k] for own in changes]) * ~used[k, :, None] for k in range(len(used))), 0 * present)
+
+    if record is None:
+        changes = fitted_from(present)
+        unit = trial.unit(present + out_of_fold_effects(changes))
+        return _Step(changes, TrackRecord.first(tuple(own[-1].clone() for own in changes), unit))
+
+    wholes = [fit.component.change for fit in fits if fit.component.change is not None]
+    older = [whole - record.applied * latest for whole, latest in zip(wholes, record.latest, strict=True)]
+    record = record.tested(trial, present - effects(wholes), effects(older), effects(record.latest), error)
+    kept, applied, _ = Choice.of(record.losses)
+    undone = [
+        (kept - 1) * own + (applied - record.applied) * latest for own, latest in zip(older, record.latest, strict=True)
+    ]
+    start = present + effects(undone)
+    changes, judged = fitted_from(start), ~used.all(0)
+    own_losses = record.cross_validated(
+        trial._replace(targets=targets[judged]), start[:, judged], out_of_fold_effects(changes)[:, judged]
+    )
+    chosen = Choice.of(record.losses + own_losses)
+    return _Step(
+        changes=[back + chosen.applied * change for back, change in zip(undone, changes, strict=True)],
+        record=replace(record, latest=tuple(own[-1].clone() for own in changes), applied=chosen.applied),
+        rescale=partial(record.rescaled, chosen=chosen, alone=Choice.of(own_losses)),
+    )
+
+
+def _fitted(
+    state: State, rows: Sequence[_Rows], targets: Tensor, changes: Sequence[Tensor], used: Tensor
+) -> list[State]:
+    """Return a state for each line of `used`, which marks the rows that it learns from. Only the last is whole."""
+    likelihood, fits = state.fitted.likelihood, []
+    for member, own_rows, own_changes in zip(state.members, rows, changes, strict=True):
+        fit, component = member.fitted, member.fitted.component
+        narrow = replace(fit, component=replace(component, curvature=component.curvature.serving(own_rows.phi)))
+        grow, starts = component.density.growing(fit.rows), [*[narrow] * (len(used) - 1), fit]
+        each = zip(starts, own_changes, used, strict=True)
+        fits.append(
+            [replace(member, learnt=_updated(likelihood, own, grow, own_rows, targets, *rest)) for own, *rest in each]
         )
-        changes = _changes(likelihood, member.fitted, rows, targets, used, state.applied.scaling, index)
-        updated = (_updated(likelihood, member.fitted, rows, targets, *fit) for fit in zip(changes, used, strict=True))
-        fits.append([replace(member, learnt=own) for own in updated])
     return [replace(state, members=members) for members in zip(*fits, strict=True)]
 
 
@@ -165,7 +237,7 @@ def _changes(
 
 
 def _updated(
-    likelihood: Likelihood, fit: MemberFit, rows: _Rows, targets: Tensor, change: Tensor, used: Tensor
+    likelihood: Likelihood, fit: MemberFit, grow: Growth, rows: _Rows, targets: Tensor, change: Tensor, used: Tensor
 ) -> MemberFit:
     """Return a member that has taken in the `used` rows.
 
@@ -185,9 +257,7 @@ def _updated(
     component = replace(
         component,
         curvature=component.curvature.with_rows(phi, d, u, fit.rows / weight),
-        density=component.density.with_rows(
-            rows.layers[used], likelihood.memberships(mean), fit.rows, counted_as=old, total=fit.rows + count
-        ),
+        density=grow(rows.layers[used], likelihood.memberships(mean), old, fit.rows + count),
         change=change if component.change is None else change + component.change,
     )
     return replace(fit, component=component, rows=fit.rows + count)

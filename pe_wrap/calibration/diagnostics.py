@@ -110,8 +110,11 @@ def about_grouping(probs: Tensor, targets: Tensor) -> str | None:
     return None
 
 
-def about_units(outputs: Tensor, targets: Tensor, learns: bool) -> str | None:
-    """Look for values that follow the outputs on another scale or, unless the heads will learn it, far from them."""
+def about_units(outputs: Tensor, targets: Tensor, learns: bool, poor: bool = False) -> str | None:
+    """Look for values that follow the outputs on another scale or, unless the heads will learn it, far from them.
+
+    Models that may simply be `poor` must be further off.
+    """
     own, true = _centred(outputs, targets), _centred(targets, targets)
     rows = (~targets.isnan()).sum(0)
     slope = (own * true).sum(0) / own.square().sum(0)
@@ -126,7 +129,7 @@ def about_units(outputs: Tensor, targets: Tensor, learns: bool) -> str | None:
     else:  # The weaker the relation, the larger the factor must be: untrained models have small outputs.
         wrong = ((factor > 2.5) & mended) | ((factor > 25) & (explained > 0.5)) | (factor > 250)
         offsets = (targets - outputs).nanmean(0).abs() / deviations
-        wrong |= (offsets > 5) | ((offsets > 1.5) & mended & (explained > 0.8))
+        wrong |= (offsets > 5) | ((offsets > 1.5) & mended & (explained > 0.8) & (not poor))
     wrong &= follows
     if not (wrong.any() if len(wrong) <= FEW_OUTPUTS else wrong.double().mean() > 0.5):
         return None

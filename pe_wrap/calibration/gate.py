@@ -144,7 +144,7 @@ class Gate:
             )
         if not proven:
             sound = rows.of(~(by_input | by_target))
-            return self._refuse(diagnostics.about_units(sound.outputs, sound.targets, learns=False))
+            return self._refuse(diagnostics.about_units(sound.outputs, sound.targets, learns=False, poor=True))
         self._check(tables, rows, by_input, by_target)
 
     def _check(self, tables: Sequence[FeatureTable], rows: _Evidence, by_input: Tensor, by_target: Tensor) -> None:

@@ -26,7 +26,7 @@ class InputScale(NamedTuple):
     length: float
     """The geometric mean."""
     longest: float
-    """A length that under 1% of the rows pass."""
+    """At least twice a length that under 1% of the rows pass."""
     mean: float
     deviation: float
     """The medians over a table's columns."""
@@ -40,7 +40,7 @@ class InputScale(NamedTuple):
         top = int((octaves.cumsum(0) < (1 - _COMMON) * octaves.sum()).sum())
         deviations = (squares / rows - (totals / rows).square()).clamp(min=0).sqrt()
         mean, deviation = (float(f"{own.nanmedian().nan_to_num():.2g}") for own in (totals / rows, deviations))
-        return cls(math.exp(float(sums["log_lengths"]) / octaves.sum()), 2.0 ** (top + 1 - _OCTAVES), mean, deviation)
+        return cls(math.exp(float(sums["log_lengths"]) / octaves.sum()), 2.0 ** (top + 2 - _OCTAVES), mean, deviation)
 
 
 def add_inputs(sums: Sums, table: FeatureTable) -> None:
@@ -52,6 +52,6 @@ def add_inputs(sums: Sums, table: FeatureTable) -> None:
         sums["octaves"].index_add_(0, (logs / math.log(2) + _OCTAVES).long().clamp(0, 2 * _OCTAVES - 1), known)
     if table.columns is not None:
         cells = take(table.columns, table.rows)[:, :: math.ceil(table.columns.shape[1] / _COLUMNS)]
-        cells = cells.to(sums["columns"].device).double()
+        cells = cells.to(sums["columns"].device, non_blocking=sums["columns"].is_cuda).double()
         powers: Tensor = torch.stack([cells.isfinite().double(), cells, cells.square()]).nan_to_num(0, 0, 0)
         sums["columns"][:, : cells.shape[1]] += powers.sum(1)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from ..base.rows import stack
-from ..ood.density import FLOOR, Density, Distances, Widths
+from ..ood.density import FLOOR, Density, Distances, Growth, Widths
 from ..ood.signals import Signal
 
 
@@ -27,9 +27,9 @@ class CappedDensity(Density):
     def distances(cls, members: Sequence["CappedDensity"], like: Tensor) -> Distances:
         return _CappedDistances(members, like)
 
-    def with_rows(self, layers: Tensor, memberships: Tensor, rows: int, counted_as: float, total: int) -> Self:
+    def growing(self, rows: int) -> Growth:
         """Its sums are lost, so it stays as it is."""
-        return self
+        return lambda *_: self
 
 
 class _CappedDistances(Distances):

@@ -82,6 +82,10 @@ class Curvature(ABC):
     def with_rows(self, phi: Tensor, d: Tensor, u: Tensor | None, rows: float) -> Self:
         """Return H with further rows, as `add` takes them, after so many `rows`."""
 
+    def serving(self, phi: Tensor) -> Self:
+        """Return a form that may be cheaper, and serves only to take in and to predict some of these (B, D) rows."""
+        return self
+
     @abstractmethod
     def input_moments(self, outputs: int) -> Tensor:
         """Return (D, D): the mean of φφᵀ up to a factor, as far as H holds it."""

@@ -10,7 +10,7 @@ is a fixed linear map of its values at a few g_c. Those are a row's roots, and U
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import torch
@@ -19,6 +19,8 @@ from torch import Tensor
 from ..base.rows import stack, with_negatives
 from .curvature import Covariances, Curvature, Posterior, Sampler, root
 from .laplace_torch import TrainedHead, decompose, fitted
+
+_SHIFTS = (1e-4, 1e-2, 1.0)
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,24 @@ class Kron(Curvature):
         return cls(*(factor.cpu().contiguous() for pair in pairs for factor in pair)), laplace
 
     def with_rows(self, phi: Tensor, d: Tensor, u: Tensor | None, rows: float) -> Self:
-        ((total, inputs),) = self.matrices()
+        total, rotated = self.output_vectors * self.output_values @ self.output_vectors.T, phi @ self.input_vectors
         self.add(total, phi, d, u)
-        pairs = map(decompose, (total, (rows * inputs + phi.T @ phi) / (rows + len(phi))))
-        return type(self)(*(factor.contiguous() for pair in pairs for factor in pair))
+        values, axes = decompose((rows * self.input_values.diag() + rotated.T @ rotated) / (rows + len(phi)))
+        return type(self)(*(own.contiguous() for own in (*decompose(total), values, self.input_vectors @ axes)))
+
+    def serving(self, phi: Tensor) -> Self:
+        """Keep only the span of (A + s)⁻¹φ, for a few s across A's spectrum, if that is far smaller than D.
+
+        A row's variances are φᵀ(A + s)⁻¹φ at other s, which that span gives closely. By Woodbury's identity it does so
+        also once some of the rows have been added to A.
+        """
+        if 2 * len(_SHIFTS) * len(phi) > phi.shape[1]:
+            return self
+        values, rotated = self.input_values, phi @ self.input_vectors
+        shifts = (shift * values.mean() + 1e-300 for shift in _SHIFTS)
+        span = torch.linalg.qr(torch.cat([rotated * (shift / (values + shift)) for shift in shifts]).T).Q
+        values, axes = decompose(span.T * values @ span)
+        return replace(self, input_values=values, input_vectors=self.input_vectors @ (span @ axes))
 
     def input_moments(self, outputs: int) -> Tensor:
         return self.input_vectors * self.input_values @ self.input_vectors.T

@@ -8,7 +8,7 @@ G clusters, K signals.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -59,8 +59,12 @@ class Density(ABC):
         """Prepare the members' densities in the type and on the device of `like`."""
 
     @abstractmethod
-    def with_rows(self, layers: Tensor, memberships: Tensor, rows: int, counted_as: float, total: int) -> Self:
-        """Add rows as `add_rows` takes them. Its own `rows` weigh as `counted_as` beside them, and all as `total`."""
+    def growing(self, rows: int) -> Growth:
+        """Prepare to add rows to a density of so many."""
+
+
+Growth = Callable[[Tensor, Tensor, float, int], Density]
+"""Takes rows as `add_rows` does, how many the density's own weigh as beside them, and how many all weigh as."""
 
 
 class View(NamedTuple):
@@ -110,13 +114,18 @@ class LayerDensity(Density):
     def distances(cls, members: Sequence[LayerDensity], like: Tensor) -> Distances:
         return _LayerDistances(members, like)
 
-    def with_rows(self, layers: Tensor, memberships: Tensor, rows: int, counted_as: float, total: int) -> Self:
-        sums = self._sums(rows, counted_as)
-        add_rows(sums, layers, memberships, self.widths)
-        return self.of({name: own * total / (counted_as + len(layers)) for name, own in sums.items()}, self.widths)
+    def growing(self, rows: int) -> Growth:
+        means = self._mean_sums(rows)
 
-    def _sums(self, rows: int, counted_as: float) -> Sums:
-        """Undo `of` for a density of so many `rows`, and weigh them as another number of rows."""
+        def grown(layers: Tensor, memberships: Tensor, counted_as: float, total: int) -> Density:
+            sums = {name: counted_as * own for name, own in means.items()}
+            add_rows(sums, layers, memberships, self.widths)
+            return self.of({name: own * total / (counted_as + len(layers)) for name, own in sums.items()}, self.widths)
+
+        return grown
+
+    def _mean_sums(self, rows: int) -> Sums:
+        """Undo `of` for a density of so many `rows`, and weigh them as one."""
         squares, totals = [], []
         weights, size = self.views["layers"].weights, sum(self.widths)
         ridge = _ridge(size, rows)
@@ -130,7 +139,7 @@ class LayerDensity(Density):
         sums = {"squares": torch.stack(squares), "totals": torch.stack(totals), "sizes": weights}
         means = weights * self.views["early"].centres.square().sum(1)  # Each class is given the usual scatter.
         sums["lengths"] = means + weights * (squares[0].diagonal()[: self.widths[0]].sum() - means.sum())
-        return {name: counted_as * values for name, values in sums.items()}
+        return sums
 
 
 def layer_widths(earlier: Sequence[int], inputs: int) -> Widths:
@@ -254,7 +263,8 @@ class _LayerDistances(Distances):
         if relative.any():
             # Along the axes of the centres' covariance, one Gaussian has the variances 1 + v. So the two distances
             # differ by z² v / (1 + v), and nothing large is subtracted.
-            variances, axes = torch.linalg.eigh(centres.T * clusters.weights @ centres)
+            axes, sizes, _ = torch.linalg.svd(centres.T * clusters.weights.sqrt())
+            variances = torch.nn.functional.pad(sizes.square(), (0, len(axes) - len(sizes)))
             whitening, centres = whitening @ axes, centres @ axes
             of_squares = of_squares + (variances / (1 + variances))[:, None] * relative
         return _Terms(
