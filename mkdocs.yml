@@ -28,6 +28,7 @@ nav:
   - How to:
       - Decisions: decisions.md
       - Adapt to new rows: adapting.md
+      - Folds, groups and time: related-rows.md
       - Evaluate and plot: evaluation.md
       - Production: production.md
       - Models: models.md

@@ -200,7 +200,8 @@ def _step(
     own_losses = record.cross_validated(
         trial._replace(targets=targets[judged]), start[:, judged], out_of_fold_effects(changes)[:, judged]
     )
-    chosen = Choice.of(record.losses + own_losses)
+    # Cross-validation flatters a change that will not last, so it counts the less, the longer the record is.
+    chosen = Choice.of(record.losses + (len(targets) / record.rows) ** 2 * own_losses)
     return _Step(
         changes=[back + chosen.applied * change for back, change in zip(undone, changes, strict=True)],
         record=replace(record, latest=tuple(own[-1].clone() for own in changes), applied=chosen.applied),
@@ -215,7 +216,8 @@ def _fitted(
     likelihood, fits = state.fitted.likelihood, []
     for member, own_rows, own_changes in zip(state.members, rows, changes, strict=True):
         fit, component = member.fitted, member.fitted.component
-        narrow = replace(fit, component=replace(component, curvature=component.curvature.serving(own_rows.phi)))
+        curvature, prior, _ = component.posterior(likelihood.prior_factor)
+        narrow = replace(fit, component=replace(component, curvature=curvature.serving(own_rows.phi, prior)))
         grow, starts = component.density.growing(fit.rows), [*[narrow] * (len(used) - 1), fit]
         each = zip(starts, own_changes, used, strict=True)
         fits.append(

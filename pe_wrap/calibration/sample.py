@@ -27,16 +27,16 @@ class Part(NamedTuple):
 
 
 class Sample:
-    """A sample of a stream within a `share` of `KEPT_BYTES`: each row gets a random key, and the smallest are kept.
+    """A sample of a stream within `KEPT_BYTES`: each row gets a random key, and the smallest are kept.
 
     With `max_rows` it takes single rows out of their examples. Without, it keeps examples whole, and those that have
     positions go by the table, since they share what their layers read.
     """
 
-    def __init__(self, seed: int, processes: Processes, max_rows: int | None = None, share: float = 1.0) -> None:
+    def __init__(self, seed: int, processes: Processes, max_rows: int | None = None) -> None:
         self._generator = torch.Generator().manual_seed(seed + processes.rank)
         self._processes, self._max_rows = processes, max_rows
-        self._limits = torch.tensor([max_rows or math.inf, share * KEPT_BYTES], dtype=torch.float64)
+        self._limits = torch.tensor([max_rows or math.inf, KEPT_BYTES], dtype=torch.float64)
         self._parts: list[Part] = []
         self._loose: list[Part] = []
         self.threshold = math.inf

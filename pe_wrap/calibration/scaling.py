@@ -40,7 +40,7 @@ class LabelledRows(NamedTuple):
         moments = Moments.joined([part.moments.without_roots() for part in parts])
         row_weights = None
         if any(part.row_weights is not None for part in parts):
-            row_weights = torch.cat([torch.ones(len(t)).double() if w is None else w for *_, t, w in parts])
+            row_weights = torch.cat([torch.ones(len(t)).double() if w is None else w for _, _, t, w, _ in parts])
         targets = torch.cat([part.targets for part in parts])
         return cls(sets[0].mixture.likelihood, parts, moments, targets, weights, row_weights)
 

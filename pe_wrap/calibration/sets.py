@@ -34,6 +34,8 @@ class Labelled(NamedTuple):
     targets: Tensor
     row_weights: Tensor | None = None
     """How many rows each stands for, on the CPU, unless they are a uniform sample."""
+    places: Tensor | None = None
+    """Those of such weighted rows; see `CalibrationSet`."""
 
 
 class CalibrationSet(NamedTuple):
@@ -184,9 +186,10 @@ def _weighted(mixture: Mixture, parts: list[Part], threshold: float) -> Labelled
     places = torch.cat([part.keys for part in parts]) * priorities / (threshold * priorities).clamp(max=1)
     parts = [Part(part.table, own) for part, own in zip(parts, places.split([len(p.keys) for p in parts]), strict=True)]
     weights = min(1, threshold) / (threshold * priorities).clamp(max=1)
+    origins = _places(parts)
     moments, rest = _in_order(mixture, parts, signals=False)
     assert rest.targets is not None
-    return Labelled(mixture, moments, rest.targets, weights[places.argsort()])
+    return Labelled(mixture, moments, rest.targets, weights[places.argsort()], origins)
 
 
 def _places(parts: Sequence[Part]) -> Tensor:

@@ -42,7 +42,7 @@ class SampledLoss:
 
         self._chunks: list[tuple[Draws, Tensor]] = []
         row_weights = []
-        for mixture, moments, targets, own_weights in parts:
+        for mixture, moments, targets, own_weights, _ in parts:
             sampler, count = None, math.ceil(share * len(targets))
             if points < first.points:
                 fewer = [likelihood.points(first.outputs, points, seed) for seed in range(len(weights))]

@@ -82,7 +82,7 @@ class Curvature(ABC):
     def with_rows(self, phi: Tensor, d: Tensor, u: Tensor | None, rows: float) -> Self:
         """Return H with further rows, as `add` takes them, after so many `rows`."""
 
-    def serving(self, phi: Tensor) -> Self:
+    def serving(self, phi: Tensor, prior_precision: float) -> Self:
         """Return a form that may be cheaper, and serves only to take in and to predict some of these (B, D) rows."""
         return self
 

@@ -20,7 +20,7 @@ from ..base.rows import stack, with_negatives
 from .curvature import Covariances, Curvature, Posterior, Sampler, root
 from .laplace_torch import TrainedHead, decompose, fitted
 
-_SHIFTS = (1e-4, 1e-2, 1.0)
+_SHIFTS = (0.03, 0.7, 15.0)
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Kron(Curvature):
         values, axes = decompose((rows * self.input_values.diag() + rotated.T @ rotated) / (rows + len(phi)))
         return type(self)(*(own.contiguous() for own in (*decompose(total), values, self.input_vectors @ axes)))
 
-    def serving(self, phi: Tensor) -> Self:
-        """Keep only the span of (A + s)⁻¹φ, for a few s across A's spectrum, if that is far smaller than D.
+    def serving(self, phi: Tensor, prior_precision: float) -> Self:
+        """Keep only the span of (A + s)⁻¹φ, for a few s around δ / g, if that is far smaller than D.
 
         A row's variances are φᵀ(A + s)⁻¹φ at other s, which that span gives closely. By Woodbury's identity it does so
         also once some of the rows have been added to A.
@@ -63,7 +63,8 @@ class Kron(Curvature):
         if 2 * len(_SHIFTS) * len(phi) > phi.shape[1]:
             return self
         values, rotated = self.input_values, phi @ self.input_vectors
-        shifts = (shift * values.mean() + 1e-300 for shift in _SHIFTS)
+        usual = (prior_precision / self.output_values.mean().clamp(min=1.0)).clamp(min=1e-9 * values.max())
+        shifts = (usual * shift for shift in _SHIFTS)
         span = torch.linalg.qr(torch.cat([rotated * (shift / (values + shift)) for shift in shifts]).T).Q
         values, axes = decompose(span.T * values @ span)
         return replace(self, input_values=values, input_vectors=self.input_vectors @ (span @ axes))

@@ -1,6 +1,6 @@
 """Members from a cross-validation: each is fitted on its own training rows, and calibrated on those that it lacked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +14,18 @@ from ..base.table import FeatureTable
 from ..calibration.memorised import about_splits, member_losses
 from ..calibration.records import CalibrationOptions, Pooling
 from ..calibration.sample import Sample
+from ..calibration.sets import CalibrationSet
 from ..data.groups import Groups, refuse_shuffling
 from ..extract.models import Models
 from ..laplace import Likelihood
+from ..laplace.mixture import Moments
 from . import fit
 from .folds import Fold, fold_set
 from .held_out import MIN_ROWS, HeldOut, Reading, calibrate, check_enough
 from .state import State
 
 _NAME = "train_data"
+_FEWEST, _TOWARDS_OWNER = 10, 0.25
 _FORM = "folds must hold a (train_indices, held_out_indices) for each model, as list(splitter.split(X, y)) does"
 _DISAGREEMENT = 0.5
 """The share of their disagreement that the members keep. One member's temperature suits the mean of their logits, and
@@ -30,7 +33,7 @@ is too high for the mean of their probabilities."""
 
 
 class CrossValidation:
-    """One pass over the rows of the user's splits, which keeps each member's view of its held-out examples."""
+    """One pass over the rows of the user's splits, which keeps the examples that some member has held out."""
 
     def __init__(self, models: Models, state: State, data: Any, folds: Any, groups: Any) -> None:
         self._models = models
@@ -38,10 +41,7 @@ class CrossValidation:
             refuse_shuffling(data, _NAME, "folds")
             self._trained, self._held_out = _masks(folds)
             self._groups = None if groups is None else Groups(groups, data, _NAME)
-        count = len(self._trained)
-        self._samples = [
-            Sample(state.options.seed + index, models.processes, share=1 / count) for index in range(count)
-        ]
+        self._sample = Sample(state.options.seed, models.processes)
         self._losses: list[tuple[Tensor, Tensor]] = []
         self._seen = 0
         self.state = fit.fit(models, state, data, self._add)
@@ -51,41 +51,38 @@ class CrossValidation:
 
     def calibrated(self) -> HeldOut:
         """Calibrate as though one member had answered all held-out rows, and apply that to the members together."""
-        models, state, folds = self._models, self.state, []
+        models, state, likelihood = self._models, self.state, self.state.fitted.likelihood
+        tables = [part.table for part in self._sample.gathered()]
+        labelled = bool(tables) and tables[0].targets is not None
         with computing(), without_autocast(models.device):
-            for index, sample in enumerate(self._samples):
-                tables, own = [part.table for part in sample.gathered()], state.alone(index)
-                labelled = bool(tables) and tables[0].targets is not None
-                mixture = own.mixture(models.device, state.fitted.likelihood.prior_factor if labelled else 1.0)
-                gate = own.gate(f"fold {index} of {_NAME}", mixture)
-                if rows := fold_set(mixture, tables, state.options.seed, 1 / len(self._samples), gate):
-                    folds.append(Fold(own, rows))
+            mixture = state.mixture(models.device, likelihood.prior_factor if labelled else 1.0)
+            rows = fold_set(mixture, tables, state.options.seed, share=1, gate=state.gate(_NAME, mixture))
+            folds = [Fold(state, _as_held_out(rows, tables))] if rows else []
         check_enough(folds, "The held-out part of folds", MIN_ROWS, labelled)
-        held_out = calibrate(models, Reading(folds[0].state, _aligned(folds), "mixture"), CalibrationOptions())
+        held_out = calibrate(models, Reading(state, folds, shaped="mixture"), CalibrationOptions())
 
-        alone, ones = held_out.state.applied, torch.ones_like(state.weights)
-        pooled = (
-            Pooling(ones, _DISAGREEMENT * ones, state.weights)
-            if alone.labelled and state.fitted.likelihood.dense
-            else None
-        )
+        found, ones = held_out.state.applied, torch.ones_like(state.weights)
+        pooling = Pooling(ones, _DISAGREEMENT * ones, state.weights) if labelled and likelihood.dense else None
         calibration = replace(
-            alone,
-            scaling=replace(alone.scaling, pooling=pooled),
+            found,
+            scaling=replace(found.scaling, pooling=pooling),
             # The members' disagreement cannot be ranked, since all but one have seen each row.
-            wide=replace(alone.wide, pooling=Pooling(ones, 0 * ones, state.weights)),
+            wide=replace(found.wide, pooling=Pooling(ones, 0 * ones, state.weights)),
         )
-        return held_out._replace(state=state.with_calibration(calibration), earlier=state)
+        return held_out._replace(state=state.with_calibration(calibration))
 
     def _add(self, table: FeatureTable, seen: int, likelihood: Likelihood) -> Tensor:
         if len(table.members) != len(self._trained):
             raise ValueError(f"{_FORM}; got {len(self._trained)} for {len(table.members)} models.")
         self._seen, last = seen + len(table.counted), self._trained.shape[1] - 1
         examples = torch.arange(seen, self._seen).clamp(max=last)
+        held_out, ids = self._held_out[:, examples], examples
         if self._groups:
-            table = table._replace(groups=self._groups.codes[examples.clamp(max=len(self._groups.codes) - 1)])
-        for index, sample in enumerate(self._samples):
-            sample.add(table.of_members([index]).counting(self._held_out[index, examples]))
+            ids = self._groups.codes[examples.clamp(max=len(self._groups.codes) - 1)] // len(held_out)
+        # The code of an example's group also says which member has held it out.
+        self._sample.add(
+            table.counting(held_out.any(0))._replace(groups=ids * len(held_out) + held_out.byte().argmax(0))
+        )
         if table.targets is not None and likelihood.dense:
             losses = table.totals(member_losses(likelihood, table)) / table.counted.sum(1, keepdim=True)
             self._losses.append((examples[table.examples], losses[table.examples]))
@@ -141,11 +138,47 @@ def _indices(side: Any) -> Tensor:
     return torch.tensor(found.astype(np.int64))
 
 
-def _aligned(folds: list[Fold]) -> list[Fold]:
-    """Move each member's signals to their common mean, which is where the average over the members will lie."""
-    means = torch.stack([fold.rows.moments.signals.median(1, keepdim=True).values for fold in folds])  # type: ignore[union-attr]
-    aligned = []
-    for (state, rows), offset in zip(folds, means.mean(0) - means, strict=True):
-        moments = rows.moments._replace(signals=rows.moments.signals + offset)
-        aligned.append(Fold(state, rows._replace(moments=moments, peaks=rows.peaks + offset.cpu().repeat(1, 1, 2))))
-    return aligned
+def _as_held_out(rows: CalibrationSet, tables: Sequence[FeatureTable]) -> CalibrationSet:
+    """Make the rows look as they would if no member had seen them."""
+    count, labelled = len(rows.moments.mean), rows.labelled
+    moments, peaks = _unseen(rows.moments, rows.places % count), rows.peaks
+    if labelled:
+        own = moments if labelled.places is None else _unseen(labelled.moments, labelled.places % count)
+        labelled = labelled._replace(moments=own)
+    if len(rows.lengths):
+        owners = torch.cat([table.groups[table.examples] for table in tables if table.groups is not None]) % count
+        peaks = _matched(peaks, owners)
+    return rows._replace(moments=moments, labelled=labelled, peaks=peaks)
+
+
+def _unseen(moments: Moments, owners: Tensor) -> Moments:
+    """Give all members the outputs of each row's owner, which held it out, and signals such as unseen rows have."""
+    owners = owners.to(moments.mean.device)
+
+    def of_owners(values: Tensor | None) -> Any:
+        return None if values is None else values.take_along_dim(owners[None, :, None], 0).expand_as(values).clone()
+
+    sizes = moments.roots.flatten(2).square().mean(2, keepdim=True).clamp(min=1e-30).log() / 2
+    factors = (_matched(sizes, owners) - sizes).exp()
+    return moments._replace(
+        mean=of_owners(moments.mean),
+        variance=of_owners(moments.variance),
+        log_sizes=of_owners(moments.log_sizes),
+        roots=(moments.roots.flatten(2) * factors).view_as(moments.roots),
+        signals=None if moments.signals is None else _matched(moments.signals, owners),
+    )
+
+
+def _matched(values: Tensor, owners: Tensor) -> Tensor:
+    """Move each member's (N, B, K) values on the others' rows to the mean and the deviation of those on its own.
+
+    They first move some way towards the owner's, since a member that has learnt a hard row no longer finds it hard.
+    """
+    matched, scores = values.clone(), (values - values.mean(1, keepdim=True)) / values.std(1, keepdim=True)
+    scores = scores.lerp(scores.take_along_dim(owners[None, :, None], 0), _TOWARDS_OWNER).nan_to_num()
+    for member, (own, score) in enumerate(zip(values, scores, strict=True)):
+        unseen, seen = own[owners == member], score[owners != member]
+        if min(len(unseen), len(seen)) >= _FEWEST:
+            ratio = (unseen.std(0) / seen.std(0)).nan_to_num(0, 0)
+            matched[member, owners != member] = unseen.mean(0) + ratio * (seen - seen.mean(0))
+    return matched
