@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import warnings
 from pathlib import Path
 
 from .datasets import Store
@@ -44,7 +43,6 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
-    warnings.filterwarnings("ignore", "The models give their own training rows")
     store = Store(arguments.data or arguments.cache, arguments.cache)
     for name in arguments.names or NAMES:
         module = importlib.import_module(".suite.command" if name == "suite" else f".{name}", __package__)

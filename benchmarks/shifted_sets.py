@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torchvision.transforms.functional import gaussian_blur
 
 from . import adapt_cases
@@ -45,7 +45,9 @@ def _cases(store: Store) -> Iterator[Shifted]:
         yield _of(case, "letter" if name == "letter" else "regression", {"top fifth": beyond, **_of_table(case.test)})
     for build in (adapt_cases.tweets, adapt_cases.speakers, adapt_cases.blurred):
         shift = build(store, 0)
-        yield Shifted(build.__name__, "others", shift.models, shift.train, shift.val, shift.old.test, {"new": shift.new.test})
+        yield Shifted(
+            build.__name__, "others", shift.models, shift.train, shift.val, shift.old.test, {"new": shift.new.test}
+        )
 
 
 def _of(case: Case, family: str, sets: dict[str, Pair]) -> Shifted:
@@ -67,7 +69,10 @@ def _of_images(rows: Pair) -> dict[str, Pair]:
 
 def _of_table(rows: Pair) -> dict[str, Pair]:
     x, y = (column[:_ROWS] for column in rows)
-    noise, is_last = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)), torch.arange(x.shape[1]) == x.shape[1] - 1
+    noise, is_last = (
+        torch.randn(x.shape, generator=torch.Generator().manual_seed(0)),
+        torch.arange(x.shape[1]) == x.shape[1] - 1,
+    )
     return {
         **{f"noise {level}": (x + level * noise, y) for level in (0.1, 0.3, 0.8)},
         "column × 3 + 2": (torch.where(is_last, 3 * x + 2, x), y),

@@ -36,7 +36,6 @@ from .passes import fit, predict
 from .passes import options as arguments
 from .passes.cross_validation import CrossValidation
 from .passes.features import Features
-from .passes.fit import ConfidenceCheck
 from .passes.held_out import HeldOut, calibrate, read_held_out
 from .passes.notes import notes
 from .passes.prediction import Prediction
@@ -116,7 +115,7 @@ class ProbabilisticEnsemble(nn.Module):
         variance: str | None = None,
         novelty_layers: Sequence[str] | Sequence[Sequence[str] | None] | None = None,
         structure: str = "kron",
-        prior_precision: float | Sequence[float | None] | Tensor | None = None,
+        prior_precision: float | str | Sequence[float | None] | Tensor | None = None,
         prior_mean: Any = None,
         backend: str = "closed_form",
         mixture_weights: Sequence[float] | Tensor | None = None,
@@ -153,7 +152,9 @@ class ProbabilisticEnsemble(nn.Module):
             novelty_layers: The names of the earlier layers that novelty reads, or one such list for each model. Chosen
                 if None; `()` reads the head alone.
             structure: The posterior's precision: "kron", "full" or "diag".
-            prior_precision: A positive number, or one for each model. Chosen by the evidence if None.
+            prior_precision: A positive number, or one for each model. Chosen by the evidence if None or "evidence".
+                Until held-out labels calibrate it, None keeps the predictions near the models' own, and the others give
+                the Laplace posterior itself.
             prior_mean: For each model, its head's anchor: a layer, or its `(weight, bias)`. Zero if None.
             backend: What computes the curvature: "closed_form", "backpack" or "curvlinops". They agree.
             mixture_weights: One weight for each model, scaled to sum to 1. Equal if None.
@@ -177,6 +178,7 @@ class ProbabilisticEnsemble(nn.Module):
             member_axis=member_axis,
             ignore_index=ignore_index,
             backbone=backbone is not None,
+            prior_precision=prior_precision,
         )
         for name, function, job in (
             ("unpack", unpack, "a batch to (inputs, targets)"),
@@ -217,14 +219,13 @@ class ProbabilisticEnsemble(nn.Module):
             if folds is not None and val_data is None:
                 held_out = CrossValidation(models, state, train_data, folds, groups).calibrated()
                 return with_sections(held_out, early_exit=False)
-            check, only_held_out = ConfidenceCheck(), train_data is None and val_data is not None
             if folds is not None:
                 state = CrossValidation(models, state, train_data, folds, groups=None).state
+            elif train_data is None and val_data is not None:
+                state = state.unfitted()
             else:
-                state = state.unfitted() if only_held_out else fit.fit(models, state, train_data, check.add)
-            state = calibrated_like(state, models, state, val_data, labelled=None, groups=groups)
-            check.warn(state, models.device)
-            return state
+                state = fit.fit(models, state, train_data)
+            return calibrated_like(state, models, state, val_data, labelled=None, groups=groups)
 
         return self._change(step)
 
@@ -373,7 +374,7 @@ class ProbabilisticEnsemble(nn.Module):
 
     @property
     def spread(self) -> float:
-        """The factor on the posterior's standard deviations: 1 until calibrated."""
+        """The factor on the posterior's standard deviations."""
         return self._scaling.spread
 
     @property
@@ -383,8 +384,8 @@ class ProbabilisticEnsemble(nn.Module):
 
     @property
     def _scaling(self) -> Scaling:
-        calibration = self._parts.state.calibration
-        return calibration.scaling if calibration else Scaling()
+        state = self._parts.state
+        return state.applied.scaling if state.fit else Scaling()
 
     def refine_weights(self, data: Any, *, method: str = "em", prior_rows: float | None = None) -> Self:
         """Choose the mixture weights on held-out rows, in one pass, and recalibrate on them if calibrated.
@@ -472,7 +473,7 @@ class ProbabilisticEnsemble(nn.Module):
         blank = cls.from_models(models, backbone=backbone, unpack=unpack, collate_fn=collate_fn)
         return blank._change(lambda own, _: storage.load(own, path))
 
-    def export(self, path: str | os.PathLike[str], example: Any) -> None:
+    def export(self, path: str | os.PathLike[str], example: Any, *, interval: float | None = None) -> None:
         """Write models, posteriors and calibration as one graph that runs without pe_wrap.
 
         Its outputs are named as `Prediction`'s fields, and its batch size is dynamic. The file is written only if it
@@ -481,8 +482,9 @@ class ProbabilisticEnsemble(nn.Module):
         Args:
             path: Ends in ".onnx" (this needs the `onnx` extra) or ".pt2".
             example: One batch of inputs: a tensor, a tuple of arguments or a mapping of keywords.
+            interval: For regression, a level such as 0.9. It adds the outputs "low" and "high".
         """
-        export(*self._parts, path, example)
+        export(*self._parts, path, example, interval)
 
     def __dir__(self) -> list[str]:
         """Leave out a property that would refuse, since tools such as `inspect` read all that are listed."""

@@ -274,12 +274,13 @@ class Inspection:
             self._sample = Sample(self._seed, self._processes, max_rows=min(2000, max(100, CHUNK_ENTRIES // entries)))
         self._sample.add(table.heads_only())
 
-    def finish(self) -> None:
-        """Refuse the rows, if the gate does. Every rank must call it."""
+    def finish(self) -> list[FeatureTable]:
+        """Return the sample, unless the gate refuses it. Every rank must call it."""
         sample = self._sample or Sample(self._seed, self._processes, max_rows=2000)
         tables, mixture = [part.table for part in sample.gathered()], self._gate.mixture
         with torch.no_grad(), without_autocast(CPU), without_autocast(mixture.like.device if mixture else CPU):
             self._gate.check(tables, self._proven)
+        return tables
 
 
 def _thinned(tables: Sequence[FeatureTable]) -> list[FeatureTable]:

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from ..base.rows import chunks
 from ..laplace import Draws
+from ..laplace.mixture import Mixture, Moments
 from .records import Scaler, Scaling
 from .sets import Labelled
 from .temperature import penalty
 
 WIDEST = 30.0
 _NARROWEST = 1e-5
+_DIVERGENCE = 0.005
+"""In nats a row, or a label of a row."""
 _STRIDE = 1.5
 """The step of the log of the spread while the boundary is bracketed."""
 _NEAR = 0.008
@@ -66,6 +69,28 @@ class SampledLoss:
         if self._hard and (probs := self._likelihood.label_probs(draws, self._weights, targets)).amin() > 1e-30:
             return -probs.log()
         return self._likelihood.nll(draws, self._weights, targets)
+
+
+def spread_near_plain(mixture: Mixture, parts: Sequence[Moments]) -> float:
+    """Return the largest spread up to 1 whose probabilities lie within `_DIVERGENCE` of the plain ensemble's."""
+    from scipy.optimize import brentq
+
+    likelihood, count = mixture.likelihood, len(mixture.components)
+    weights, draws = mixture.like.new_full((count,), 1 / count), [mixture.draws(own) for own in parts]
+
+    def probs(spread: float) -> Tensor:
+        found = torch.cat([likelihood.summarise(own._replace(factor=spread), weights).probs for own in draws])
+        found = found.cpu().double()
+        return (torch.stack([found, 1 - found], -1) if likelihood.name == "multilabel" else found).clamp(min=1e-7)
+
+    def excess(log_spread: float) -> float:
+        divergence = (plain * (plain / probs(math.exp(log_spread))).log()).sum(-1).mean()
+        return math.log(max(float(divergence), 1e-12) / _DIVERGENCE)
+
+    plain, lowest = probs(0.0), math.log(_NARROWEST)
+    if not excess(0.0) > 0:
+        return 1.0
+    return math.exp(brentq(excess, lowest, 0.0, xtol=0.02)) if excess(lowest) < 0 else 0.0
 
 
 class SpreadSearch:

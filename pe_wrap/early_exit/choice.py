@@ -153,7 +153,9 @@ def _calibrated_alone(state: State, batches: Sequence[_Batch], member: int, devi
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The mixture's calibration has said it.
         own = calibrate(list(filter(None, sets)), torch.ones(1), start, kept).calibration
     # A prediction has one shape of errors for all its rows.
-    return replace(own, columns=0, noise=own.noise and whole.noise and replace(own.noise, df=whole.noise.df))
+    return replace(
+        own, columns=0, noise=own.noise and whole.noise and replace(own.noise, df=whole.noise.df, warp=whole.noise.warp)
+    )
 
 
 def _scored(predictive: Predictive, table: FeatureTable) -> _Scored:

@@ -3,20 +3,23 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from ..calibration.regression import constant_noise
 from ..calibration.scaling import LabelledRows, Temperatures
-from ..calibration.temperature import POOLING_BAR, Logits
+from ..calibration.temperature import POOLING_BAR, Logits, minimise
 from ..laplace import Draws, Likelihood, Noise
 from ..passes.held_out import HeldOut
 from ..passes.state import Section
 from ..weighting.em import em_weights
 
 SCALED, AFTER, MEAN_LOGITS = "temperature-scaled", "averaged, then scaled", "mean logits, scaled"
-PLAIN, BEST_MEMBER = "plain ensemble", "best member"
+PLAIN, BEST_MEMBER, VECTOR = "plain ensemble", "best member", "vector-scaled"
+_VECTOR_PRIORS = (0.3, 3.0)
+"""The standard deviations of the changes that vector scaling makes to each factor and to each bias."""
 _CLEAR = 0.02
 """The share of the NLL that other mixture weights must gain, beyond what fitting them gains by chance."""
 
@@ -35,6 +38,8 @@ class Baselines(Section):
     """The constant noise that the plain ensemble would need, and that member alone."""
     refining_helps: bool = False
     """Whether other mixture weights would be clearly better."""
+    vector: Annotated[Tensor, "2 C"] | None = None
+    """A factor and a bias for each of the mean logits. For one logit that is Platt scaling."""
 
 
 def fit_baselines(held_out: HeldOut) -> HeldOut:
@@ -45,8 +50,11 @@ def fit_baselines(held_out: HeldOut) -> HeldOut:
     return held_out.with_section(_for_labels(rows, temperatures) if rows.likelihood.discrete else _for_values(rows))
 
 
-def outputs_of(recipe: str, likelihood: Likelihood, mean: Tensor, member: int) -> Tensor:
+def outputs_of(recipe: str, likelihood: Likelihood, mean: Tensor, member: int, vector: Tensor | None = None) -> Tensor:
     """Map the members' (N, B, C) outputs to those that a recipe divides by its temperature, and then averages."""
+    if recipe == VECTOR and vector is not None:
+        factors, biases = vector.to(mean.dtype).to(mean.device)
+        return mean.mean(0, keepdim=True) * factors + biases
     if recipe == AFTER:
         logs = likelihood.output(Draws(mean, mean).plain(), mean.new_full((len(mean),), 1 / len(mean)))
         return (logs if logs.shape[1] == mean.shape[2] else logs.diff(dim=1))[None]  # One logit has two columns.
@@ -76,14 +84,41 @@ def _for_labels(rows: LabelledRows, found: Temperatures | None) -> Baselines:
         member = int(torch.stack(losses).nan_to_num(math.inf).amin(0).argmin())
         for recipe in (AFTER, MEAN_LOGITS, BEST_MEMBER):
             fits[recipe] = rows.logits(outputs_of(recipe, likelihood, mean, member), torch.ones(1)).with_temperature()
+    temperatures = {recipe: float(fit.log_temperature.exp()) for recipe, fit in fits.items()}
+    scores, vector = {recipe: fit.loss for recipe, fit in fits.items()}, None
+    if likelihood.dense:
+        vector, scores[VECTOR] = _vector_scaling(
+            rows, mean.mean(0), temperatures.get(MEAN_LOGITS, temperatures[SCALED])
+        )
+        temperatures[VECTOR] = 1.0
     return Baselines(
-        temperatures={recipe: float(fit.log_temperature.exp()) for recipe, fit in fits.items()},
-        best=min(fits, key=lambda recipe: fits[recipe].loss),
+        temperatures=temperatures,
+        best=min(scores, key=scores.__getitem__),
+        vector=vector,
         member=member,
         refining_helps=bool(
             found and likelihood.dense and rows.row_weights is None and _refining_helps(found, rows.weights)
         ),
     )
+
+
+def _vector_scaling(rows: LabelledRows, logits: Tensor, temperature: float) -> tuple[Tensor, float]:
+    """Fit it from a temperature, and return its loss too, plus a nat for each parameter that the rows have set."""
+    logits, targets = logits.cpu().float().clamp(min=-1e4) / temperature, rows.targets.cpu().float()
+    each = (torch.ones(len(targets)) if rows.row_weights is None else rows.row_weights.float())[:, None]
+    each, counts = each * ~targets.isnan(), (each * targets).nansum(0)
+    units = torch.stack([(counts + _VECTOR_PRIORS[k] ** -2).rsqrt() for k in range(2)]).double()
+    priors = torch.tensor(_VECTOR_PRIORS, dtype=torch.float64)[:, None]
+
+    def loss(point: Tensor) -> Tensor:
+        change = point.view(2, -1) * units
+        outputs = torch.addcmul(change[1].float(), logits, 1 + change[0].float())
+        terms = rows.likelihood.losses(outputs, None, targets.nan_to_num()) * each
+        return terms.sum(dtype=torch.float64) + (change / priors).square().sum() / 2
+
+    point, lowest = minimise(loss, torch.zeros(units.numel(), dtype=torch.float64))
+    factors, biases = point.view(2, -1) * units
+    return torch.stack([(1 + factors) / temperature, biases]), lowest + float((1 - (units / priors).square()).sum())
 
 
 def _refining_helps(found: Temperatures, weights: Tensor) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from ..base import checks
 from . import metrics
 from . import metrics as quality
-from .baselines import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED
+from .baselines import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED, VECTOR
 from .records import MEMBERS, OURS, SCORES, Records
 from .report import Report
 from .tables import TITLES, main_methods, shown_methods
@@ -19,19 +19,25 @@ try:
 except ImportError as error:
     raise ImportError('Plots need matplotlib. Install the extra: pip install ".[plot]"') from error
 
-_COLOURS = {OURS: "C0", PLAIN: "C1", MEMBERS: "0.55"} | dict.fromkeys((SCALED, AFTER, MEAN_LOGITS, BEST_MEMBER), "C2")
+_COLOURS = {OURS: "C0", PLAIN: "C1", MEMBERS: "0.55"} | dict.fromkeys(
+    (SCALED, AFTER, MEAN_LOGITS, BEST_MEMBER, VECTOR), "C2"
+)
 _DIAGONAL: dict[str, Any] = {"color": "0.7", "linestyle": ":", "zorder": 0}
 
 
 def reliability(report: Report, *, shifted: Any = None, ax: Axes | None = None) -> Axes:
     """Plot accuracy against confidence, or for regression the coverage of intervals against their level.
 
-    It shows the test set, or the set named by `shifted`. A marker's area grows with the rows in its bin.
+    It shows the test set, or the set named by `shifted`. A marker's area grows with the rows in its bin, and
+    pe_wrap's points have 95% intervals.
     """
     records, ax = _labelled(report, shifted), axes(ax)
     for method in main_methods(report._results):
         promised, found, shares = quality.reliability(records[method])
         ax.plot(promised, found, color=_COLOURS[method], label=method)
+        if method == OURS:
+            low, high = quality.reliability_bounds(records[OURS], records[OURS]["loss_example"])
+            ax.vlines(promised, low, high, color=_COLOURS[method], alpha=0.5, linewidth=1)
         if shares is not None:
             ax.scatter(promised, found, s=200 * shares.sqrt(), color=_COLOURS[method], alpha=0.7)
     ax.plot([0, 1], [0, 1], **_DIAGONAL)

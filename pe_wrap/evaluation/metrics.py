@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..base.fields import Fields
 from ..laplace import Draws, Likelihood
-from ..laplace.gaussian import cdf, total_variance
-from ..laplace.likelihood import mix
+from ..laplace.gaussian import share_below
 
 
 def roc(ordinary: Tensor, foreign: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,6 +94,19 @@ def interval(draws: Tensor, estimate: float) -> list[float]:
     return (draws.quantile(draws.new_tensor([0.025, 0.975])) - draws.mean() + estimate).tolist()
 
 
+def sign_test(gains: Tensor, examples: Tensor) -> dict[str, float]:
+    """Count the examples whose rows gain in all and those that lose, and test exactly whether that is chance."""
+    from scipy.stats import binomtest
+
+    totals = examples.unique(return_inverse=True)[1].bincount(gains.double())
+    better, worse = int((totals > 0).sum()), int((totals < 0).sum())
+    return {
+        "better": better,
+        "worse": worse,
+        "p": float(binomtest(better, better + worse).pvalue) if better + worse else 1.0,
+    }
+
+
 def _share_below(values: Tensor, others: Tensor) -> Tensor:
     ordered = others.sort().values
     return (torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)).double() / (
@@ -116,7 +128,7 @@ def judged(likelihood: Likelihood, draws: Draws, weights: Tensor, fields: Fields
     """Compare some rows' predictions with their targets. Each yes or no counts as a prediction of its own."""
     nll = likelihood.nll(draws, weights, targets)
     if not likelihood.discrete:
-        below = mix(cdf((targets - draws.mean) / total_variance(draws).sqrt(), draws.df), weights)
+        below = share_below(draws, weights, targets)
         return {"nll": nll, "loss": (fields.mean - targets).square(), "confidence": -fields.total, "below": below}
     probs = fields.probs[:, -targets.shape[1] :]
     if likelihood.coupled:
@@ -171,6 +183,20 @@ def reliability(record: Record) -> tuple[Tensor, Tensor, Tensor | None]:
     bins = _bins(confidence)
     rows, promised, found = (bins.bincount(values) for values in (torch.ones_like(right), confidence, right))
     return (promised / rows)[rows > 0], (found / rows)[rows > 0], rows[rows > 0] / len(bins)
+
+
+def reliability_bounds(record: Record, examples: Tensor) -> Tensor:
+    """Return (2, points): an exact 95% interval of what came true, where each example counts as one row."""
+    from scipy.stats import beta
+
+    _, found, shares = reliability(record)
+    if shares is None:
+        trials = torch.tensor(len(examples.unique()))
+    else:
+        trials = torch.stack([_bins(record["confidence"]), examples]).unique(dim=1)[0].unique(return_counts=True)[1]
+    hits, misses = found * trials, (1 - found) * trials
+    low, high = (torch.tensor(own) for own in (beta.ppf(0.025, hits, misses + 1), beta.ppf(0.975, hits + 1, misses)))
+    return torch.stack([low.nan_to_num(0), high.nan_to_num(1)])
 
 
 def risk_coverage(confidence: Tensor, loss: Tensor) -> Tensor:

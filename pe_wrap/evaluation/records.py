@@ -24,6 +24,8 @@ from .metrics import Record, judged
 
 OURS, MEMBERS = "pe_wrap", "single members"
 SCORES = ("novelty_score", "epistemic", "total", "aleatoric")
+DISTANCE = "Mahalanobis distance"
+"""A further score of the plain ensemble: the signal `feature_distance` as it is."""
 
 Records = dict[str, dict[str, Tensor]]
 """For each method, flat tensors on the CPU: its uncertainty scores and, given targets, its losses.
@@ -77,7 +79,10 @@ def _records(
                 each = 1 if own.likelihood.coupled else (~targets.isnan()).sum(1)
                 ours["loss_example"] = ours["score_example"].repeat_interleave(each)
             yield OURS, ours
-            yield from _others(predictive, baselines, table.members, rows, values)
+            for method, record in _others(predictive, baselines, table.members, rows, values):
+                if method == PLAIN and moments.signals is not None:
+                    record[DISTANCE] = finite(moments.signals[..., 0].mean(0))
+                yield method, record
 
 
 def _ours(predictive: Predictive, moments: Moments, targets: Tensor | None, gaps: Tensor | None) -> Record:
@@ -110,7 +115,7 @@ def _others(
 
     best = baselines.member
     for recipe, temperature in baselines.temperatures.items():
-        outputs = outputs_of(recipe, likelihood, means, best) / temperature
+        outputs = outputs_of(recipe, likelihood, means, best, baselines.vector) / temperature
         yield recipe, scored(outputs, baselines.member_noise, slice(best, best + 1))
     yield PLAIN, scored(means, baselines.plain_noise)
     for index, mean in enumerate(means):

@@ -10,7 +10,7 @@ from . import metrics
 from . import metrics as quality
 from .baselines import PLAIN, Baselines
 from .metrics import Bootstrap, aurocs, interval
-from .records import MEMBERS, OURS, SCORES, Records
+from .records import DISTANCE, MEMBERS, OURS, SCORES, Records
 
 Results = dict[str, Any]
 LEVELS = ("0.95", "0.99")
@@ -37,6 +37,10 @@ def results_of(
         "classes": {m: _classes(record) for m, record in test.items() if task.discrete and not _is_member(m)},
     }
     results["baseline"] = other = chosen.best if chosen else PLAIN
+    if task.discrete:
+        results["accuracy_test"] = metrics.sign_test(
+            test[other]["loss"] - test[OURS]["loss"], test[OURS]["loss_example"]
+        )
     results["refining_helps"] = bool(chosen and chosen.refining_helps)
     results["intervals"] = {
         "test": _quality_intervals(test, results["test"], other),
@@ -67,7 +71,11 @@ def _quality(records: Records) -> Results:
 def _detection(ordinary: Records, foreign: Records) -> Results:
     return _with_member_mean(
         {
-            method: {name: metrics.detection(ordinary[method][name], own[name]) for name in SCORES if name in own}
+            method: {
+                name: metrics.detection(ordinary[method][name], own[name])
+                for name in (*SCORES, DISTANCE)
+                if name in own
+            }
             for method, own in foreign.items()
         }
     )

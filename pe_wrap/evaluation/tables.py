@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Iterator, Mapping
 
-from .baselines import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED
+from .baselines import AFTER, BEST_MEMBER, MEAN_LOGITS, PLAIN, SCALED, VECTOR
 from .metrics import FEWEST, INTERVAL
 from .records import MEMBERS, OURS
 from .results import LEVELS, Results, best_detectors
@@ -36,7 +36,7 @@ def shown_methods(results: Results) -> list[str]:
     test = results["test"]
     return [
         method
-        for method in (OURS, SCALED, AFTER, MEAN_LOGITS, BEST_MEMBER, PLAIN, MEMBERS)
+        for method in (OURS, SCALED, AFTER, MEAN_LOGITS, VECTOR, BEST_MEMBER, PLAIN, MEMBERS)
         if method in test and (method != MEMBERS or "member 1" in test)
     ]
 
@@ -122,6 +122,7 @@ _CALLED = {
     SCALED: "temperature scaling",
     AFTER: "a temperature after averaging",
     MEAN_LOGITS: "a temperature on the mean logits",
+    VECTOR: "vector (Platt) scaling",
     BEST_MEMBER: "the best single member",
     PLAIN: "the unwrapped models",
 }
@@ -131,14 +132,20 @@ def sentences(results: Results) -> Iterator[str]:
     """Compare pe_wrap with what the user had, and call a difference clear only if its 95% interval excludes 0."""
     test, intervals, flags = results["test"], results["intervals"], results["flags"]
     ours, other, differences = test[OURS], results["baseline"], intervals["test"]["difference"]
-    chosen = " That was the best of the simple recipes on the held-out rows." if BEST_MEMBER in test else ""
+    chosen = (
+        " That was the best of the simple recipes on the held-out rows."
+        if BEST_MEMBER in test or VECTOR in test
+        else ""
+    )
     yield _nll("On the test rows", test, intervals["test"], other) + chosen
     if results["adapted"]:
         yield "pe_wrap is adapted. The other methods are the models as they were trained, calibrated on the same rows."
     if results["refining_helps"]:
         yield "On the held-out rows other mixture weights are clearly better. Call refine_weights(val_data)."
     if "accuracy" in ours:
-        change = ("clearly below", "no clear change from", "clearly above")[1 + _sign(differences["accuracy"])]
+        paired = results["accuracy_test"]
+        sign = 0 if paired["p"] >= 0.05 else _sign(differences["accuracy"])
+        change = ("clearly below", "no clear change from", "clearly above")[1 + sign]
         yield (
             f"Accuracy is {ours['accuracy']:.1%}, {change} the {test[other]['accuracy']:.1%} of {_CALLED[other]}. "
             f"Confidence is off by {100 * ours['ece']:.1f} points on average (ECE)."

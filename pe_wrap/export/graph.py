@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,9 @@ from ..data.calls import Call
 from ..data.conversion import Conversion, convert
 from ..extract.extractor import Extractor
 from ..extract.models import Models
+from ..laplace.gaussian import quantile_levels, quantiles
 from ..passes.predict import predict, table_of
-from ..passes.prediction import Prediction
+from ..passes.prediction import central
 from ..passes.state import State
 from .sizes import Axis, Trial, free_axes, trials
 
@@ -34,10 +36,13 @@ _ONNX_BYTES = 2**31 - 2**27
 _TRIAL_ENTRIES = 2**24
 """The largest inputs on which a graph is tried, unless the example is about as large."""
 
+_ENDS, _STEPS, _ROUNDING = ("low", "high"), 22, 1e-6
+"""The outputs of an interval, the steps of their bisection, and the least share that float32 can tell from none."""
+
 _Served = Callable[[Call], dict[str, Tensor]]
 
 
-def export(models: Models, state: State, path: str | os.PathLike[str], example: Any) -> None:
+def export(models: Models, state: State, path: str | os.PathLike[str], example: Any, interval: float | None) -> None:
     """Write the graph, and keep it only if it reproduces `predict` at two batch sizes and on its free axes."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".onnx", ".pt2"):
@@ -51,16 +56,18 @@ def export(models: Models, state: State, path: str | os.PathLike[str], example: 
             raise ValueError("example must be one batch of inputs, with at least one row and no targets.")
         # Tracing would take a batch of one for a fixed size. The other size shows that the graph is not fixed.
         traced, other = (take_rows(given, torch.arange(size) % rows) for size in (max(rows, 2), 3 if rows < 3 else 1))
-        graph, fixed = _Graph(models, state, traced), set[Axis]()
+        expected = partial(_expected, models, state, interval)
+        wanted = [(call, expected(call)) for call in (traced, other)]
+        graph, fixed = _Graph(models, state, traced, interval), set[Axis]()
         while True:
             with recurrences_as_loops():
                 save, free = _converted(graph, traced, suffix, fixed)
             with writing(path):
                 save(temporary)
-            served, wrong = _checked(models, state, temporary, (traced, other)), set[Axis]()
+            served, wrong = _checked(models, state, temporary, wanted), set[Axis]()
             # A .pt2 file may run on a GPU, which does not survive an index beyond a table of positions.
             for trial in trials(free, longer=suffix == ".onnx"):
-                if wrong.isdisjoint(trial.sizes) and _is_wrong(models, state, served, trial, traced):
+                if wrong.isdisjoint(trial.sizes) and _is_wrong(models, state, (served, expected), trial, traced):
                     if not any(axis for _, axis in trial.sizes):
                         raise ValueError(
                             f"A model takes another path for a batch of {max(trial.sizes.values()):,} rows than for "
@@ -75,7 +82,7 @@ def export(models: Models, state: State, path: str | os.PathLike[str], example: 
 class _Graph(nn.Module):
     """The models and their predictive as one module, which reads no value and so can be traced."""
 
-    def __init__(self, models: Models, state: State, example: Call) -> None:
+    def __init__(self, models: Models, state: State, example: Call, interval: float | None) -> None:
         super().__init__()
         features_of = models.extractor(state.active, hooked=False)
         routes = [tuple(part.route for part in found.parts) for found in features_of(_as_batch(example)).members]
@@ -85,13 +92,33 @@ class _Graph(nn.Module):
         self.models = nn.ModuleList(dict.fromkeys(source.model for source in features_of.sources))
         detector = state.applied.detector
         self._reads_columns = detector is not None and detector.gap_columns is not None
+        self._noise, self._levels = state.applied.noise, None
+        if interval is not None and self._noise:
+            levels = quantile_levels(central(interval), state.first_head.outputs, self._noise.warp)
+            self._levels = levels.clamp(_ROUNDING, 1 - _ROUNDING).to(state.fitted.dtype).to(models.device)
         self.predictive, self.training = state.predictive(models.device), False
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         # Tracing gives the models other tensors, so the extractor is made here.
         extractor = Extractor(self.sources, self._heads, self._hooked)
         table = table_of(extractor, _as_batch(Call(args, kwargs)), self._reads_columns)
-        return self.predictive(table).public(table.layout.axis)
+        fields, layout = self.predictive(table), table.layout
+        found = fields.public(layout.axis)
+        if self._levels is None or self._noise is None:
+            return found
+        outputs, weights = self._levels.shape[1], self.predictive.weights.to(self._levels.dtype)
+        means, variances = (
+            own.movedim(layout.axis or -1, -1).reshape(-1, outputs, len(weights))
+            for own in (fields.member_means, fields.member_variances)
+        )
+        ends = map(layout.restore, quantiles(means, variances, weights, self._noise.df, self._levels, _STEPS).unbind())
+        return found | {name: own.reshape_as(found["mean"]) for name, own in zip(_ENDS, ends, strict=True)}
+
+
+def _expected(models: Models, state: State, interval: float | None, call: Call) -> dict[str, Tensor]:
+    """Return what the graph should."""
+    out = predict(models, state, _as_batch(call))
+    return out.to_dict() | ({} if interval is None else dict(zip(_ENDS, out.interval(interval), strict=True)))
 
 
 def _example_call(models: Models, state: State, example: Any) -> Call:
@@ -193,17 +220,16 @@ def _trace(graph: _Graph, call: Call, fixed: set[Axis] | None) -> torch.export.E
     return torch.export.export(graph, call.args, call.kwargs, dynamic_shapes=dynamic, strict=False)
 
 
-def _checked(models: Models, state: State, path: Path, calls: Sequence[Call]) -> _Served:
+def _checked(models: Models, state: State, path: Path, expected: Sequence[tuple[Call, dict[str, Tensor]]]) -> _Served:
     """Load the file, and refuse it unless it gives `predict`'s results on these calls."""
-    expected = [predict(models, state, _as_batch(call)) for call in calls]
     try:
         served = _loaded(path)
-        results = [served(call) for call in calls]
+        results = [served(call) for call, _ in expected]
     except Exception as error:
         raise ValueError(
             f"The exported graph does not run on the example, so no file was written: {brief(error)}"
         ) from error
-    for found, wanted in zip(results, expected, strict=True):
+    for found, (_, wanted) in zip(results, expected, strict=True):
         if name := _difference(models, state, found, wanted, allow_nan=state.first_head.padding is not None):
             raise ValueError(
                 f"The exported graph's {name} differs from predict's on the example, so no file was written. Check "
@@ -212,7 +238,7 @@ def _checked(models: Models, state: State, path: Path, calls: Sequence[Call]) ->
     return served
 
 
-def _is_wrong(models: Models, state: State, served: _Served, trial: Trial, example: Call) -> bool:
+def _is_wrong(models: Models, state: State, both: tuple[_Served, _Served], trial: Trial, example: Call) -> bool:
     """Tell whether the graph accepts the trial's sizes, and there does something else than `predict`."""
     inputs = tensors(example)
     entries = (inputs[number].numel() // inputs[number].shape[axis] * n for (number, axis), n in trial.sizes.items())
@@ -220,7 +246,7 @@ def _is_wrong(models: Models, state: State, served: _Served, trial: Trial, examp
         return trial.branches
     call = trial.resized(example)
     try:
-        found, expected = served(call), predict(models, state, _as_batch(call))
+        found, expected = (own(call) for own in both)
     except torch.OutOfMemoryError:
         return trial.branches
     except Exception:  # The graph refuses these sizes, or the models do and so there is no result to contradict.
@@ -229,13 +255,13 @@ def _is_wrong(models: Models, state: State, served: _Served, trial: Trial, examp
 
 
 def _difference(
-    models: Models, state: State, found: dict[str, Tensor], expected: Prediction, allow_nan: bool
+    models: Models, state: State, found: dict[str, Tensor], expected: dict[str, Tensor], allow_nan: bool
 ) -> str | None:
     """Return the name of an output that differs by more than rounding."""
     # A GPU may round the factors of a product to 10 bits (TF32), where the graph's runtime does not.
     coarsest = max(2**-10, *(torch.finfo(source.first_weight.dtype).eps for source in models.sources))
     for name, value in found.items():
-        wanted, value = getattr(expected, name).cpu(), value.cpu()
+        wanted, value = expected[name].cpu(), value.cpu()
         if allow_nan and value.shape == wanted.shape and torch.equal(value.isnan(), wanted.isnan()):
             wanted, value = wanted.nan_to_num(), value.nan_to_num()
         if name == "labels":  # A tie may fall either way, and the probabilities are compared.

@@ -30,6 +30,8 @@ class Options:
     ignore_index: int = IGNORED
     backbone: bool = False
     columns: Schema = Schema()  # noqa: RUF009
+    evidence: bool = False
+    """Whether the user has asked for the paper's posterior, with the evidence's prior."""
 
 
 @dataclass(frozen=True)

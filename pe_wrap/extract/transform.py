@@ -278,8 +278,10 @@ class OutputTransform:
 
     def _not_linear(self) -> Unexplained:
         steps = ", ".join(self.names[:8]) + (", ..." if len(self.names) > 8 else "")
+        logs = " (wrap it without the exp, give it the logs of the targets, and apply exp to its quantiles)"
         return Unexplained(
             f"the steps after it ({steps}) are not linear, or mix its units, or do not end in one softmax or sigmoid"
+            + logs * any(name.rstrip("_") in ("exp", "expm1") for name in self.names)
         )
 
 

@@ -4,14 +4,15 @@ The errors are Gaussian or, with `df` above 0, Student's t scaled to variance 1.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..base.fields import Fields
 from ..base.rows import IGNORED, Layout
-from ..base.settings import with_float64
 from .likelihood import Draws, Likelihood, Targets, mix, per_output
+from .warp import log_density_ratio, unwarped, warped_level
 
 NO_NOISE = "This ensemble has seen no targets, so its noise is unknown. Call calibrate on rows with targets."
 
@@ -66,6 +67,12 @@ class Regression(Likelihood):
         logs = log_density(squares / variance, draws.df) - variance.log() / 2
         return logs, (~targets.isnan()).to(logs.dtype)
 
+    def nll(self, draws: Draws, weights: Tensor, targets: Tensor) -> Tensor:
+        terms = super().nll(draws, weights, targets)
+        if draws.warp is None:
+            return terms
+        return terms - log_density_ratio(scores(draws, weights, targets), draws.warp).nan_to_num().to(terms)
+
     def log_epistemic(self, fields: Fields) -> Tensor:
         """Average the logs, so that no output's unit matters."""
         return fields.epistemic.clamp(min=torch.finfo(torch.float32).tiny).log().mean(-1)
@@ -76,6 +83,18 @@ def total_variance(draws: Draws) -> Tensor:
     if draws.noise is None:
         raise ValueError(NO_NOISE)
     return draws.variance() + draws.noise
+
+
+def scores(draws: Draws, weights: Tensor, targets: Tensor) -> Tensor:
+    """Return (B, C): Φ⁻¹ of the share of the mixture, without its warp, that lies below each target."""
+    errors = ((targets - draws.mean) / total_variance(draws).sqrt()).cpu().double()
+    return torch.special.ndtri(mix(cdf(errors, draws.df), weights.cpu()).clamp(1e-12, 1 - 1e-12))
+
+
+def share_below(draws: Draws, weights: Tensor, targets: Tensor) -> Tensor:
+    """Return (B, C): the distribution function at the targets."""
+    found = scores(draws, weights, targets)
+    return torch.special.ndtr(found if draws.warp is None else unwarped(found, draws.warp)[0]).to(targets)
 
 
 def log_density(squares: Tensor, df: int) -> Tensor:
@@ -89,7 +108,7 @@ def log_density(squares: Tensor, df: int) -> Tensor:
 def cdf(errors: Tensor, df: int) -> Tensor:
     """Return the distribution function. torch has none for Student's t, and predicting needs no other library."""
     if not df:
-        return torch.special.ndtr(errors)
+        return (1 + (errors / math.sqrt(2)).erf()) / 2
     # The density is a power of the angle's cosine, whose integral follows from that of the power two below.
     angle = (errors / math.sqrt(df - 2)).atan()
     sine, cosine = angle.sin(), angle.cos()
@@ -99,18 +118,22 @@ def cdf(errors: Tensor, df: int) -> Tensor:
     return 0.5 + integral / whole
 
 
-def quantile(means: Tensor, variances: Tensor, weights: Tensor, df: int, level: float) -> Tensor:
-    """Return the quantile of (rows, N) mixtures, by bisection in float64."""
-    work, found = with_float64(means.device), []
-    weights = weights.to(work).double()
-    for centres, squares in zip(means.split(2**15), variances.split(2**15), strict=True):
-        centres, deviations = centres.to(work).double(), squares.to(work).double().sqrt()
-        # Cantelli's inequality bounds each component's quantile.
-        low = (centres - deviations / math.sqrt(level)).amin(-1)
-        high = (centres + deviations / math.sqrt(1 - level)).amax(-1)
-        for _ in range(50):
-            middle = (low + high) / 2
-            below = cdf((middle[..., None] - centres) / deviations, df) @ weights < level
-            low, high = torch.where(below, middle, low), torch.where(below, high, middle)
-        found.append((low + high) / 2)
-    return torch.cat(found).to(means.dtype).to(means.device)
+def quantile_levels(levels: Sequence[float], outputs: int, warp: Tensor | None) -> Tensor:
+    """Return (Q, C): the mixture's levels that have these shares of the targets below them."""
+    each = [
+        torch.full((outputs,), own, dtype=torch.float64) if warp is None else warped_level(own, warp) for own in levels
+    ]
+    return torch.stack(each).clamp(1e-12, 1 - 1e-12)
+
+
+def quantiles(means: Tensor, variances: Tensor, weights: Tensor, df: int, levels: Tensor, steps: int = 50) -> Tensor:
+    """Return (Q, rows, C) from (rows, C, N) mixtures and the result of `quantile_levels`, by bisection."""
+    deviations, levels = variances.sqrt(), levels[:, None]
+    # Cantelli's inequality bounds each component's quantile.
+    low = (means - deviations * levels[..., None].rsqrt()).amin(-1)
+    step = (means + deviations * (1 - levels[..., None]).rsqrt()).amax(-1) - low
+    for _ in range(steps):
+        step = step / 2
+        middle = low + step
+        low = torch.where(cdf((middle[..., None] - means) / deviations, df) @ weights < levels, middle, low)
+    return low + step / 2

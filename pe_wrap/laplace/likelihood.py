@@ -36,6 +36,8 @@ class Draws(NamedTuple):
     """(N, B, K): the only classes that have points of their own; see `Likelihood.listed`."""
     log_sizes: Tensor | None = None
     """(N, B, C): in place of `listed`, if the rows were shortened; see `Shortlist`."""
+    warp: Tensor | None = None
+    """That of a regression's whole mixture, in float64 on the CPU; see `laplace.warp`."""
 
     def values(self) -> Tensor:
         """Return (N, B, C, S)."""

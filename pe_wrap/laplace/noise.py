@@ -44,6 +44,8 @@ class Noise:
     """The degrees of freedom of Student-t errors, or 0 if they are Gaussian."""
     positions: Annotated[Tensor, "? C"] | None = None
     """(P, C): factors for positions with a fixed meaning. Examples with another P get none."""
+    warp: Annotated[Tensor, "C ?"] | None = None
+    """For skewed errors; see `laplace.warp`."""
 
     def __call__(self, draws: Draws, inputs: NoiseInputs) -> Draws:
         """Give the draws their noise. Any that they have is what the members predict."""
@@ -52,7 +54,7 @@ class Noise:
             (index, count), known = inputs.places.unbind(-1), len(self.positions)
             noise = noise * torch.where((count == known)[:, None], self.positions[index.clamp(max=known - 1)], 1.0)
         noise = noise.expand_as(draws.mean) if draws.noise is None else draws.noise * noise
-        return draws._replace(noise=noise, df=self.df)
+        return draws._replace(noise=noise, df=self.df, warp=self.warp)
 
     def to(self, like: Tensor) -> Noise:
         """Return it in the type and on the device of `like`."""

@@ -22,7 +22,7 @@ from ..base.rows import Rows, chunks, stack, stacked, take, with_negatives
 from ..base.settings import at_least_float32
 from ..base.table import FeatureTable, Shortlist
 from .curvature import Covariances, Curvature, Posterior, Sampler, evidence_optimum, root
-from .discrete import split_entropy
+from .discrete import p_log_p, split_entropy
 from .laplace_torch import TrainedHead, decompose
 from .likelihood import Draws, TrainingRows, log_mean, log_mix, mix
 from .softmax import Classification
@@ -97,13 +97,20 @@ class Vocabulary(Classification):
         return self._summarise(draws, lumped, weights), self.log_epistemic(wide)
 
     def _summarise(self, draws: Draws, lumped: Draws, weights: Tensor) -> Fields:
-        """The epistemic term is that of the `lumped` draws, so disagreement within the rest counts as aleatoric."""
+        """A member's rest keep their ratios at every point, so their entropy adds to that of its `lumped` draws."""
         coarse, each = super().summarise(lumped, weights), _log_probs(draws, lumped)
         logs = log_mix(each, weights).clamp_(min=-1e30)
         probs = logs.exp() if draws.log_sizes is None else mix((each + draws.log_sizes).exp(), weights)
         total = -logs.mul_(probs).sum(-1).to(weights.dtype).minimum(-coarse.total)
         labels = _places(draws)[0].gather(1, coarse.probs[:, :LISTED].argmax(1, keepdim=True))[:, 0]
-        uncertainty = split_entropy(total, total - coarse.epistemic, probs.dtype)
+        aleatoric = total - coarse.epistemic
+        if len(each) > 1:  # Otherwise there is no disagreement, and a pass over all classes is spared.
+            whole = -(each.clamp(min=-1e30) * (each if draws.log_sizes is None else each + draws.log_sizes).exp()).sum(
+                -1
+            )
+            within_rest = whole + p_log_p(lumped.values().softmax(-2).mean(-1)).sum(-1)
+            aleatoric = aleatoric.minimum(coarse.aleatoric + mix(within_rest.to(weights.dtype), weights))
+        uncertainty = split_entropy(total, aleatoric, probs.dtype)
         return uncertainty._replace(probs=probs, labels=labels.masked_fill(total.isnan(), -1))
 
     def logit_summary(self, draws: Draws, weights: Tensor) -> Tensor:

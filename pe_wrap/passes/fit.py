@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.checks import warn
 from ..base.processes import Processes
-from ..base.rows import stacked
+from ..base.rows import sampled, stacked
 from ..base.settings import CPU, computing, without_autocast
 from ..base.sums import zero_sums
 from ..base.table import FeatureTable
 from ..calibration import inputs
 from ..calibration.gate import Gate, Inspection
+from ..calibration.spread import spread_near_plain
 from ..extract.first_pass import FirstPass, ModelSpec, Request
 from ..extract.models import Models
 from ..laplace import Likelihood, Noise
@@ -23,6 +23,7 @@ from ..ood.density import LayerDensity
 from .accumulator import Accumulator
 from .state import TRAIN, Fit, MemberFit, MemberState, State
 
+_JUDGED = 256
 Watch = Callable[[FeatureTable, int, Likelihood], Tensor | None]
 """Is shown each table, with the number of examples before it. It may return which (N, examples) to fit on."""
 
@@ -69,19 +70,29 @@ def _fit_new(models: Models, state: State, data: Any, watch: Watch | None = None
             totals = totals or Totals(state, reader, reader.found)
             totals.add(table, watch(table, reader.skipped + seen, reader.found.likelihood) if watch else None)
             seen += len(table.counted)
-            if not reader.found.likelihood.discrete:
-                totals.inspection.add(table)
+            totals.inspection.add(table)
             del table
     found = reader.agreed()
     reader.sketch.merge(models.processes.gather)
     with computing():
         with models.processes.together():
             totals = totals or Totals(state, reader, found)
-        if not found.likelihood.discrete:  # Labels do not enter a classifier's posterior.
-            totals.inspection.finish()
+        sample = totals.inspection.finish()
         fitted = totals.finish(found, models.processes)
+        if found.likelihood.discrete and not fitted.fitted.as_asked:
+            with without_autocast(models.device):
+                fitted = _narrowed(fitted, state, sample, models.device)
     models.trust(fitted.spec)
     return fitted
+
+
+def _narrowed(state: State, earlier: State, sample: list[FeatureTable], device: torch.device) -> State:
+    """Keep the predictions near the models' own, judged on a `sample` of the training rows as new members saw them."""
+    count, table = len(sample[0].members), FeatureTable.joined(sample)
+    mixture = replace(state, members=state.members[-count:]).weighted().mixture(device, 1.0, serving=True)
+    moments = [own for _, own in mixture.chunks(table, table.rows[sampled(table.size, _JUDGED)], False, mixture.points)]
+    spread = min(spread_near_plain(mixture, moments), earlier.fitted.spread if count < len(state.members) else 1.0)
+    return replace(state, fit=replace(state.fitted, spread=spread))
 
 
 class Totals:
@@ -161,6 +172,7 @@ class Totals:
             input_scale=inputs.InputScale.of(self._data),
             label_counts=self._data["labels"] if self._data["rows"] else None,
             labelled_rows=int(self._data["rows"]),
+            as_asked=self._state.options.evidence or not any(own.fitted.component.tuned for own in members),
             rows_used={TRAIN: (self._reader.sketch,)},
         )
         return State(replace(self._state.options, columns=found.columns), tuple(members), fitted)
@@ -175,49 +187,3 @@ def _masks(table: FeatureTable) -> tuple[Tensor, Tensor]:
     if first.real is None or not first.masked:
         return counted, counted
     return counted, first.real.cpu().view(counted.shape) & counted.any(1, keepdim=True)
-
-
-_ROWS = 64
-_WRONG = 0.2
-"""The mean miss of a probability above which the models do not fit their own training rows."""
-_LOSS_OF_CONFIDENCE = 0.08
-"""The posterior must take at least this off the mean confidence, and also triple the models' own doubt."""
-
-
-class ConfidenceCheck:
-    """Keeps the features of the first few training rows."""
-
-    def __init__(self) -> None:
-        self._tables: list[FeatureTable] = []
-        self._room = _ROWS
-
-    def add(self, table: FeatureTable, seen: int, likelihood: Likelihood) -> None:
-        """Look at a table."""
-        if self._room and len(rows := table.rows):
-            rows = rows[:: -(-len(rows) // self._room)]
-            self._tables.append(table.of_rows(rows))
-            self._room -= len(rows)
-
-    def warn(self, state: State, device: torch.device) -> None:
-        """Warn about a fitted state, unless labels have calibrated it or the user has chosen its priors."""
-        likelihood = state.fitted.likelihood
-        tuned = any(member.fitted.component.tuned for member in state.members)
-        if not (likelihood.discrete and tuned and self._tables) or state.applied.labelled:
-            return
-        table, predictive = FeatureTable.joined(self._tables).of_members(state.active), state.predictive(device)
-        with computing(), without_autocast(device):
-            draws = (predictive.draws(moments) for _, moments in predictive.chunks(table))
-            both = [[likelihood.expected(each, predictive.weights) for each in (own.plain(), own)] for own in draws]
-        plain, wide = (torch.cat(column).cpu() for column in zip(*both, strict=True))
-        # Models that are sure and wrong deserve the doubt.
-        if table.targets is not None and (plain - table.targets).abs().nan_to_num().amax(1).mean() > _WRONG:
-            return
-        own, ours = (
-            (p.amax(1) if likelihood.coupled else torch.maximum(p, 1 - p)).mean().item() for p in (plain, wide)
-        )
-        if own - ours > max(_LOSS_OF_CONFIDENCE, 2 * (1 - own)):
-            warn(
-                f"The models give their own training rows a mean confidence of {own:.2f}, and the posterior only "
-                f"{ours:.2f}: where classes are well separated, the rows hardly constrain the last layer. Pass "
-                "labelled held-out rows as val_data to calibrate it."
-            )

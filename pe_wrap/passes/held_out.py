@@ -69,7 +69,7 @@ def calibrate(
     start = state.applied
     if sets[0].targets is not None or start.detector is None:  # Otherwise the predictions stay, and their options too.
         start = replace(start, options=state.fitted.compared_with(*label_counts(sets), options))
-    if state.fitted.cross_fitted and not start.labelled:
+    if state.fitted.cross_fitted and not (start.labelled or state.options.evidence):
         # A posterior from a few rows is far wider than the model's own, and without targets nothing can narrow it.
         start = replace(start, scaling=Scaling(spread=0.0))
     if state.first_head.sequence_first:  # What lies along the first axis is then no example.

@@ -43,6 +43,8 @@ def _chosen_by_targets(calibration: Calibration) -> Iterator[str]:
         yield "noise by position"
     if noise and noise.df:
         yield f"Student-t errors (df={noise.df})"
+    if noise and noise.warp is not None:
+        yield "quantiles from the held-out errors"
 
 
 def listed(values: Tensor, form: str) -> str:

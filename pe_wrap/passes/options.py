@@ -84,6 +84,7 @@ def shared_options(
     member_axis: Any,
     ignore_index: Any,
     backbone: bool,
+    prior_precision: Any,
 ) -> Options:
     """Check the options that all members share."""
     task = None if task is None else checks.choice("task", task, LIKELIHOODS)
@@ -106,6 +107,7 @@ def shared_options(
         member_axis=None if member_axis is None else checks.integer("member_axis", member_axis, -8, 8),
         ignore_index=checks.integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
         backbone=backbone,
+        evidence=_is_evidence(prior_precision),
     )
 
 
@@ -124,7 +126,7 @@ def member_options(
     )
     columns = zip(
         checks.per_model("head", head, models),
-        checks.per_model("prior_precision", prior_precision, models),
+        checks.per_model("prior_precision", None if _is_evidence(prior_precision) else prior_precision, models),
         checks.per_model("prior_mean", prior_mean, models),
         checks.per_model("novelty_layers", novelty_layers, models) if nested else [novelty_layers] * models,
         strict=True,
@@ -155,10 +157,14 @@ def _head(name: Any) -> str | None:
     return name
 
 
+def _is_evidence(prior_precision: Any) -> bool:
+    return isinstance(prior_precision, str) and prior_precision == "evidence"
+
+
 def _precision(value: Any) -> float | None:
     value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
-        raise ValueError(f"prior_precision must be a positive number or None; got {checks.brief(value)}.")
+        raise ValueError(f'prior_precision must be a positive number, None or "evidence"; got {checks.brief(value)}.')
     return None if value is None else float(value)
 
 

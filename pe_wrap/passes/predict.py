@@ -60,6 +60,8 @@ def predict(models: Models, state: State, call: Call) -> Prediction:
         _weights=state.weights if len(state.active) == len(state.members) else state.weights[state.active],
         _axis=head.axis,
         _df=calibration.noise.df if calibration.noise else 0,
+        _warp=calibration.noise.warp if calibration.noise else None,
+        _has_quantiles=calibration.labelled or state.fitted.as_asked,
         _arranged=len(head.arranged),
         _batch_axis=head.batch_axis,
         _origin=state.identity,

@@ -13,10 +13,11 @@ from ..base import checks
 from ..base.fields import Fields
 from ..base.memory import CHUNK_ENTRIES, concatenated
 from ..base.rows import IGNORED, Layout, Rows, chunks
+from ..base.settings import with_float64
 from ..compat import results
 from ..data.targets import TargetForm
 from ..laplace import LIKELIHOODS, Draws
-from ..laplace.gaussian import NO_NOISE, quantile
+from ..laplace.gaussian import NO_NOISE, quantile_levels, quantiles
 from ..ood.examples import MIN_EXAMPLES
 
 
@@ -39,6 +40,8 @@ class Prediction:
     _origin: tuple[float, ...] | None = None
     _target_form: tuple[Any, ...] = ()
     _signal_names: tuple[str, ...] = ()
+    _warp: Tensor | None = None
+    _has_quantiles: bool = True
 
     @property
     def probs(self) -> Tensor:
@@ -111,22 +114,17 @@ class Prediction:
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Return the central interval (low, high) that holds the target with probability `level`.
 
-        Both are (B, K) quantiles of the mixture, noise included. Only for regression.
+        Both are `quantile`s. Only for regression.
         """
-        if checks.number("level", level, 0, 1) in (0, 1):
-            raise ValueError(f"level must lie strictly between 0 and 1; got {level}.")
-        if self._fields.mean is None:
-            raise ValueError(f"interval() is for regression, and this is a {self._task} prediction.")
-        if self._fields.member_variances is None:
-            raise ValueError(NO_NOISE)
-        axis, members = self._axis or -1, len(self._weights)
-        means, variances = (
-            own.movedim(axis, -1).reshape(-1, members)
-            for own in (self._fields.member_means, self._fields.member_variances)
-        )
-        low, high = (quantile(means, variances, self._weights, self._df, (1 + side * level) / 2) for side in (-1, 1))
-        shape = self.mean.movedim(axis, -1).shape
-        return low.view(shape).movedim(-1, axis), high.view(shape).movedim(-1, axis)
+        low, high = self._quantiles(central(level))
+        return low, high
+
+    def quantile(self, q: float) -> Tensor:
+        """Return (B, K): the value that the target stays below with probability `q`. Only for regression.
+
+        It includes the noise, and follows any skew of the held-out errors.
+        """
+        return self._quantiles([_share("q", q)])[0]
 
     def log_prob(self, targets: Any) -> Tensor:
         """Return the log-probability of the targets: one value a row or position, summed over outputs.
@@ -239,12 +237,37 @@ class Prediction:
         """`probs` or `mean`, with the outputs last."""
         return (self._fields.mean if self._fields.probs is None else self._fields.probs).movedim(self._axis or -1, -1)
 
+    def _quantiles(self, levels: list[float]) -> list[Tensor]:
+        own, axis, members = self._fields, self._axis or -1, len(self._weights)
+        if own.mean is None:
+            raise ValueError(f"interval() and quantile() are for regression, and this is a {self._task} prediction.")
+        if own.member_variances is None:
+            raise ValueError(NO_NOISE)
+        if not self._has_quantiles:
+            raise ValueError(
+                "The noise is that of the training rows, whose errors are mostly too small for an interval. Call "
+                'calibrate on held-out rows with targets, or pass prior_precision="evidence" to accept it.'
+            )
+        main, work = self._main, with_float64(own.mean.device)
+        outputs = main.shape[main.ndim - max(self._arranged, 1) :].numel()
+        wanted, weights = quantile_levels(levels, outputs, self._warp).to(work), self._weights.to(work)
+        parts = (
+            each.movedim(axis, -1).reshape(-1, outputs, members).split(2**15 // outputs + 1)
+            for each in (own.member_means, own.member_variances)
+        )
+        found = [
+            quantiles(means.to(work).double(), variances.to(work).double(), weights, self._df, wanted)
+            for means, variances in zip(*parts, strict=True)
+        ]
+        shape = self.mean.movedim(axis, -1).shape
+        return [each.to(main.dtype).to(main.device).view(shape).movedim(-1, axis) for each in torch.cat(found, dim=1)]
+
     def _log_probs(self, flat: Fields, targets: Tensor, rows: Rows) -> Tensor:
         own, targets = flat.map(lambda values: values[rows]), targets[rows].to(self.epistemic)
         if own.probs is None:
             shape = (*targets.shape, len(self._weights))
             means, variances = (each.reshape(shape).movedim(-1, 0) for each in (own.member_means, own.member_variances))
-            draws = Draws(means, torch.zeros_like(means)[..., None], variances, df=self._df)
+            draws = Draws(means, torch.zeros_like(means)[..., None], variances, df=self._df, warp=self._warp)
             return -LIKELIHOODS[self._task].nll(draws, self._weights.to(means), targets).sum(1)
         probs = own.probs if own.noes is None else torch.cat([own.noes, own.probs], dim=1)
         if self._task != "classification":
@@ -263,3 +286,14 @@ class Prediction:
             raise RuntimeError(NO_NOISE)
         instead = "probs" if self._fields.mean is None else "mean"
         raise AttributeError(f"A {self._task} prediction has no {name}. Read {instead}.")
+
+
+def central(level: float) -> list[float]:
+    """Return the levels of the ends of an interval."""
+    return [(1 + side * _share("level", level)) / 2 for side in (-1, 1)]
+
+
+def _share(name: str, value: float) -> float:
+    if checks.number(name, value, 0, 1) in (0, 1):
+        raise ValueError(f"{name} must lie strictly between 0 and 1; got {value}.")
+    return float(value)

@@ -21,7 +21,7 @@ from ..calibration.gate import Gate, Inspection
 from ..calibration.inputs import InputScale
 from ..calibration.memorised import TrainingLosses
 from ..calibration.predictive import Predictive
-from ..calibration.records import Calibration, CalibrationOptions
+from ..calibration.records import Calibration, CalibrationOptions, Scaling
 from ..data.arguments import InputSpec
 from ..data.calls import Call
 from ..data.overlap import RowSketch, UsedRows
@@ -83,6 +83,11 @@ class Fit:
     label_counts: Annotated[Tensor, "C"] | None = None
     """The sums of the training rows' labels."""
     labelled_rows: int = 0
+    spread: float = 1.0
+    """The factor on the posteriors' deviations until held-out labels choose one."""
+    as_asked: bool = True
+    """Whether the user has asked for the posteriors as they are. If not, their spread is narrowed, and a regression
+    gives no intervals from the training rows' errors, which are mostly too small."""
     rows_used: Mapping[str, tuple[UsedRows, ...]] = field(default_factory=dict)
     """Hashes of the rows that were used to do each thing. They stay in memory, and are never saved."""
 
@@ -174,8 +179,8 @@ class State:
 
     @cached_property
     def applied(self) -> Calibration:
-        """The calibration, or else one that leaves the posteriors as fitted."""
-        return self.calibration or Calibration(self.fitted.noise)
+        """The calibration, or else what serves without one."""
+        return self.calibration or Calibration(self.fitted.noise, scaling=Scaling(self.fitted.spread))
 
     @property
     def first_head(self) -> Head:
@@ -284,6 +289,10 @@ class State:
         given = [1.0] * len(self.members) if weights is None else [float(weight) for weight in weights]
         members = (replace(m, weight=weight / sum(given)) for m, weight in zip(self.members, given, strict=True))
         return replace(self, members=tuple(members)).with_calibration(None)
+
+    def as_published(self) -> State:
+        """Return the paper's ensemble: equal weights, no calibration, and the posteriors at full spread."""
+        return replace(self.weighted(), fit=replace(self.fitted, spread=1.0))
 
     def alone(self, member: int, calibration: Calibration | None = None) -> State:
         """Return one member as an ensemble of its own."""

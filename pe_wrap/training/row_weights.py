@@ -21,7 +21,7 @@ def indexed(models: Models, state: State, data: Any, name: str) -> Indexed:
 
 def auel_weights(models: Models, state: State, data: Indexed, a: float) -> Tensor:
     """Return u^a with mean 1, for the epistemic uncertainty u of the uncalibrated members, mixed uniformly."""
-    paper = state.weighted()
+    paper = state.as_published()
 
     def mean_epistemic(table: FeatureTable) -> Tensor:
         epistemic = paper.predictive(models.device).summary(table).epistemic.cpu().double()
@@ -34,7 +34,7 @@ def auel_weights(models: Models, state: State, data: Indexed, a: float) -> Tenso
 
 def assignment_weights(models: Models, state: State, data: Indexed, top: int) -> Tensor:
     """Return (members, rows) with mean 1: a row weighs e times more for its `top` most responsible members."""
-    paper = state.weighted()
+    paper = state.as_published()
 
     def member_losses(table: FeatureTable) -> Tensor:
         assert table.targets is not None
