@@ -11,6 +11,8 @@ NAMES = (
     "early_exit",
     "scale",
     "suite",
+    "under_shift",
+    "skewed",
     "searches",
     "auel",
     "pretrained",

@@ -22,5 +22,7 @@ def run(store: Store) -> None:
 
 
 def _error(models: list[nn.Module], train: tuple[Tensor, Tensor], x: Tensor) -> str:
-    few, many = (wrap(models, train, draws_per_member=n).predict(x).epistemic for n in (None, 8192))
+    few, many = (
+        wrap(models, train, draws_per_member=n, prior_precision="evidence").predict(x).epistemic for n in (None, 8192)
+    )
     return f"{(few - many).abs().mean() / many.mean():.1%} ({few.mean() / many.mean() - 1:+.1%})"

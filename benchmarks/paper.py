@@ -52,7 +52,9 @@ class Experiment:
     def as_in_paper(self, models: Sequence[nn.Module], **options: Any) -> ProbabilisticEnsemble:
         """`full`, 200 draws in all, the evidence's prior and no calibration."""
         options = {"structure": "full", "draws_per_member": 200 // len(models), "novelty_layers": ()} | options
-        return ProbabilisticEnsemble.from_models(_faster(models), self.data.train, **options)
+        return ProbabilisticEnsemble.from_models(
+            _faster(models), self.data.train, **{"prior_precision": "evidence"} | options
+        )
 
     def with_defaults(self, models: Sequence[nn.Module], **options: Any) -> ProbabilisticEnsemble:
         return ProbabilisticEnsemble.from_models(_faster(models), self.data.train, self.data.val, **options)

@@ -27,7 +27,9 @@ def run(store: Store) -> None:
             parts = torch.randperm(len(x)).tensor_split([len(x) * 70 // 100, len(x) * 85 // 100])
             x, y = ((column - column[parts[0]].mean(0)) / column[parts[0]].std(0) for column in (x, y))
             train, val, test = ((x[part], y[part]) for part in parts)
-            pe = ProbabilisticEnsemble.from_models([_trained(*train) for _ in range(5)], train)
+            pe = ProbabilisticEnsemble.from_models(
+                [_trained(*train) for _ in range(5)], train, prior_precision="evidence"
+            )
             found["before"].append(100 * evaluate(pe, test).to_dict()["test"]["pe_wrap"]["coverage"])
             after = evaluate(pe.calibrate(val), test).to_dict()["test"]["pe_wrap"]
             found["after"].append(100 * after["coverage"])

@@ -335,7 +335,8 @@ class ProbabilisticEnsemble(nn.Module):
     def sample(self, x: Any, n: int, *, generator: torch.Generator | None = None) -> Tensor:
         """Return `(n, *output shape)` draws of the outputs, before the link and without noise.
 
-        Each draw picks a member by its weight and then that member's head, so it is joint over all rows of `x`. The
+        Each draw picks a member by its weight and then that member's head, so it is joint over all rows of `x`. For
+        rows far from the data, some draws are a certain answer at random, or for regression all are wider. The
         shift of all logits, which a softmax ignores, is left out. `x` is one argument of `predict`; pass several as
         a tuple or a mapping. With early exit it still draws from the whole mixture, unlike `predict`, and warns of it.
         """

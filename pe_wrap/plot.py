@@ -1,5 +1,6 @@
 """Pictures of an ensemble, a `Report` or a `Monitor`. Each draws on `ax`, or on a new figure, and returns the Axes."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,8 @@ def member_pca(pe: ProbabilisticEnsemble, x: Any, *, draws: int = 40, ax: Axes |
 
     (models, state), features, draws = parts_of(pe), pe.features(x), checks.integer("draws", draws, 2)
     clouds, generator = [], torch.Generator().manual_seed(0)
-    predictive = Predictive(state.mixture(models.device, state.applied.prior_factor), state.weights, state.applied)
+    calibration = replace(state.applied, doubt=None)
+    predictive = Predictive(state.mixture(models.device, state.applied.prior_factor), state.weights, calibration)
     means = torch.cat([scaled_means(predictive, table) for table in features._tables], dim=1)
     for index, weights in enumerate(torch.eye(len(state.members), dtype=torch.float64)):
         drawn = sample(predictive, weights, features._tables, draws, generator)

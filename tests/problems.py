@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -95,6 +96,12 @@ def exact(model, data, **options):
     """Wrap one model so that it can be compared with the oracle."""
     defaults = {"structure": "full", "prior_precision": 2.0, "draws_per_member": 4096}
     return ProbabilisticEnsemble.from_models(model, data, **defaults | options)
+
+
+def without_doubt(pe):
+    """Return a copy whose answers do not depend on a row's distance from the data."""
+    models, state = pe._parts
+    return ProbabilisticEnsemble(models, replace(state, calibration=replace(state.calibration, doubt=None)))
 
 
 def exact_model(classes=4):

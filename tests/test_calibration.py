@@ -12,7 +12,7 @@ from pe_wrap.calibration import sample, spread
 from pe_wrap.passes import held_out
 
 from .oracle import assert_close
-from .problems import TASKS, exact_model, mlp, problem, rows, trained
+from .problems import TASKS, exact_model, mlp, problem, rows, trained, without_doubt
 
 
 def nll(task, probs, y):
@@ -159,7 +159,7 @@ def test_by_default_a_posterior_that_is_too_wide_narrows_until_it_costs_a_quarte
     case = case._replace(models=case.models[:1])
     pe, (x, y) = case.wrap(prior_precision=1e-3), case.val
     pe.fit(tuple(column[:10] for column in case.train)).calibrate(case.val, class_bias=False)
-    cost = nll(task, pe.predict(x).probs, y) / temperature_scaled(task, case.models, x, y) - 1
+    cost = nll(task, without_doubt(pe).predict(x).probs, y) / temperature_scaled(task, case.models, x, y) - 1
     assert cost == pytest.approx(0.0025, abs=0.0005)
 
 
@@ -232,13 +232,19 @@ def test_targets_of_other_rows_are_refused(task):
         case.wrap().calibrate((case.val[0], case.val[1].flip(0)))
 
 
-def test_a_posterior_far_less_sure_than_its_model_warns_until_it_is_calibrated():
+def test_without_held_out_labels_the_posterior_stays_near_its_model_unless_it_is_asked_for():
     y = torch.arange(300) % 3
     x = 6 * torch.eye(4)[y] + 0.3 * torch.randn(300, 4)
     model = trained(mlp(hidden=16), "classification", x, y)
     model[2].weight.data *= 4
-    with pytest.warns(UserWarning, match="mean confidence of 1.00, and the posterior only"):
-        ProbabilisticEnsemble.from_models(model, (x, y))
+    plain = model(x).detach().log_softmax(1)
+    near, wide = (ProbabilisticEnsemble.from_models(model, (x, y), prior_precision=own) for own in (None, "evidence"))
+    assert torch.nn.functional.kl_div(near(x), plain, reduction="batchmean", log_target=True) == pytest.approx(
+        0.005, rel=0.3
+    )
+    assert wide.spread == 1
+    assert wide.predict(x).probs.amax(1).mean() < 0.9
+    assert torch.equal(near.auel_weights((x, y)), wide.auel_weights((x, y)))
     pe = ProbabilisticEnsemble.from_models(model, (x[:150], y[:150]), (x[150:], y[150:]))
     assert pe.predict(x).probs.amax(1).mean() > 0.98
 
@@ -252,7 +258,6 @@ class Largest(torch.overrides.TorchFunctionMode):
         return result
 
 
-@pytest.mark.filterwarnings("ignore:The models give their own training rows")
 def test_the_check_of_a_fit_does_not_hold_all_its_rows_draws_at_once():
     torch.manual_seed(0)
     rows, classes, draws = 64, 50, 4096

@@ -56,7 +56,7 @@ def test_posterior_precision(task, structure, backend):
 def test_predictive(task, structure):
     case = problem(task)
     x = torch.cat([case.test[0][:6], 4 * case.test[0][6:9]])
-    pe = case.wrap(structure=structure, mixture_weights=WEIGHTS, draws_per_member=4096)
+    pe = case.wrap(structure=structure, mixture_weights=WEIGHTS, draws_per_member=4096, prior_precision="evidence")
     members, noise = reference(pe, case, task, structure, x)
     covariances = [oracle.covariances(jacobians, precision) for precision, _, jacobians in members]
     expected = oracle.predictive(task, [mean for _, mean, _ in members], covariances, WEIGHTS, noise)
@@ -87,7 +87,7 @@ def test_default_points_are_close_to_many(task, structure):
 def test_samples_have_the_mixtures_joint_covariance(task, structure):
     case = problem(task)
     x = case.test[0][:3]
-    pe = case.wrap(structure=structure, mixture_weights=WEIGHTS)
+    pe = case.wrap(structure=structure, mixture_weights=WEIGHTS, prior_precision="evidence")
     members, _ = reference(pe, case, task, structure, x)
     outputs = OUTPUTS[task]
     centring = torch.eye(outputs).double() - (task == "classification") / outputs

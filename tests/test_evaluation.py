@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy import optimize, stats
 from sklearn import metrics as sk
+from sklearn.linear_model import LogisticRegression
 
 from pe_wrap import ProbabilisticEnsemble, evaluate, plot
 from pe_wrap.evaluation import metrics
@@ -179,7 +180,7 @@ def test_plots_draw_the_ensembles_predictions():
     assert_close(drawn[-1, 0], pe.predict(torch.tensor([[x[:, 0].min(), x[:, 1].max()]])).epistemic[0], 1e-4)
     draws, centre = (points.get_offsets().data for points in plot.member_pca(pe, x, draws=400).collections[:2])
     assert (abs(draws.mean(0) - centre) < 0.2 * draws.std(0)).all()
-    pe = ProbabilisticEnsemble.from_models(mlp(1, inputs=1), (x[:, :1], x[:, 1]))
+    pe = ProbabilisticEnsemble.from_models(mlp(1, inputs=1), val_data=(x[:, :1], x[:, 1]))
     grid, mean = plot.regression_band(pe, x[:, 0], x[:, 1]).lines[0].get_data()
     assert_close(mean, pe(grid[:, None])[:, 0])
     with pytest.raises(ValueError, match=r"shape \(rows, 1\)"):
@@ -254,8 +255,16 @@ def test_the_sentences_say_when_wrapping_helped_and_when_it_did_not():
     assert "single members" in report.to_dict()["test"]
     model.bias[0] = 2
     pe = ProbabilisticEnsemble.from_models(model, train, val)
-    assert "pe_wrap clearly helps" in evaluate(pe, test).to_dict()["summary"][0]
-    assert "pe_wrap is clearly worse" in evaluate(pe, (test[0], model(test[0]).argmax(1))).to_dict()["summary"][0]
+    assert "not clearly help" in (first := evaluate(pe, test).to_dict()["summary"][0])
+    assert "for vector (Platt) scaling" in first
+    assert (
+        "pe_wrap clearly helps"
+        in evaluate(pe.adapt_shares(shares=[1, 0, 0, 0]), (test[0][test[1] == 0], test[1][test[1] == 0])).to_dict()[
+            "summary"
+        ][0]
+    )
+    pe = ProbabilisticEnsemble.from_models(model, train, val).adapt_shares(shares=[1, 9, 9, 9])
+    assert "pe_wrap is clearly worse" in evaluate(pe, test).to_dict()["summary"][0]
 
 
 def test_the_plain_ensemble_gets_its_own_factor_on_a_predicted_variance():
@@ -281,3 +290,31 @@ def test_a_saved_page_stands_alone_and_keeps_names_as_text(task, tmp_path):
     assert f"ood: {name}" in texts
     assert set(report.to_dict()["summary"]) <= set(texts)
     assert not plt.get_fignums()
+
+
+def test_platt_scaling_and_a_mahalanobis_distance_are_among_the_baselines():
+    model, x = torch.nn.Linear(4, 1).requires_grad_(False), torch.randn(6000, 4)
+    y = (3 * model(x) - 2).sigmoid().bernoulli()[:, 0]
+    train, val, test = zip(x.split(2000), y.split(2000))
+    figures = evaluate(
+        ProbabilisticEnsemble.from_models(model, train, val, task="binary"), test, ood={"far": 2 * x}
+    ).to_dict()
+    platt = LogisticRegression(C=1e6).fit(model(val[0]), val[1])
+    assert figures["baseline"] == "vector-scaled"
+    assert figures["test"]["vector-scaled"]["nll"] == pytest.approx(
+        sk.log_loss(test[1], platt.predict_proba(model(test[0]))), rel=0.01
+    )
+    area = sk.roc_auc_score([0] * 2000 + [1] * 6000, torch.cat([test[0], 2 * x]).norm(dim=1))
+    assert figures["ood"]["far"]["plain ensemble"]["Mahalanobis distance"]["auroc"] == pytest.approx(area, abs=0.01)
+
+
+def test_a_clear_change_of_accuracy_needs_more_than_a_few_rows():
+    model, draw = exact_model(2)
+    pe, (x, _) = ProbabilisticEnsemble.from_models(model, draw(500), draw(500)).adapt_shares(shares=[3, 1]), draw(3000)
+    labels, margins = pe.predict(x).labels, model(x).diff()[:, 0]
+    changed, same = ((labels == 0) & (margins > 0.4)).nonzero()[:, 0], (margins.abs() > 2).nonzero()[:100, 0]
+    for count, verdict in ((5, "no clear change"), (6, "clearly above")):
+        rows = torch.cat([changed[:count], same])
+        figures = evaluate(pe, (x[rows], labels[rows])).to_dict()
+        assert figures["accuracy_test"] == {"better": count, "worse": 0, "p": pytest.approx(2 * 0.5**count)}
+        assert verdict in figures["summary"][1]

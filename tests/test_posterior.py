@@ -76,7 +76,7 @@ def test_laplace_torchs_own_fit_on_the_features_gives_the_same_posterior(task):
 
 def test_predictive_equals_brute_force_weight_sampling():
     case = problem()
-    pe, x = case.wrap(structure="full", draws_per_member=2048), 2 * case.test[0][:8]
+    pe, x = case.wrap(structure="full", draws_per_member=2048, prior_precision="evidence"), 2 * case.test[0][:8]
     logits = []
     for model, member in zip(case.models, pe.members):
         theta = torch.cat([model[2].weight, model[2].bias[:, None]], 1).detach().double()

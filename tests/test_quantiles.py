@@ -51,7 +51,9 @@ def test_log_prob_is_the_density_of_the_same_distribution(tmp_path):
     assert nll == pytest.approx(ERRORS.entropy() + stats.norm.entropy(), abs=0.04)
     report = evaluate(pe, (x, y)).to_dict()["test"]["pe_wrap"]
     low, high = pe.predict(x).interval(0.9)
-    assert (2 * report["nll"], report["coverage"]) == pytest.approx((nll, ((low < y) & (y < high)).float().mean().item()), 1e-3)
+    assert (2 * report["nll"], report["coverage"]) == pytest.approx(
+        (nll, ((low < y) & (y < high)).float().mean().item()), 1e-3
+    )
 
 
 def test_normal_errors_get_no_warp():

@@ -181,3 +181,12 @@ def test_whole_rows_with_too_many_classes_for_kron_are_a_vocabulary_with_its_lim
             call()
     with pytest.raises(ValueError, match="shares of a vocabulary's classes are not kept"):
         pe.adapt_shares(x)
+
+
+def test_epistemic_holds_the_disagreement_about_unlikely_tokens():
+    models = [nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 4200)).requires_grad_(False) for _ in range(2)]
+    x, y = torch.randint(50, (10, 6)), torch.randint(4200, (10, 6))
+    probs = torch.stack([model(x).double().softmax(-1) for model in models])
+    expected = torch.special.entr(probs.mean(0)).sum(-1) - torch.special.entr(probs).sum(-1).mean(0)
+    found = ProbabilisticEnsemble.from_models(models, (x, y), prior_precision=1e9).predict(x).epistemic
+    assert_close(found, expected, 1e-3)

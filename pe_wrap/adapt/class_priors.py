@@ -133,7 +133,8 @@ def _moved(state: State, shares: Tensor, from_training: bool = False) -> State:
     new = shares.clamp(_SMALLEST, 1 - _SMALLEST)
     step = new.logit() - priors.assumed.logit() if _is_multilabel(state) else new.log() - priors.assumed.log()
     step = step.diff() if likelihood.name == "binary" else step
-    moved = replace(state, calibration=replace(calibration, scaling=calibration.scaling.shifted(step)))
+    doubt = calibration.doubt and replace(calibration.doubt, shares=new)
+    moved = replace(state, calibration=replace(calibration, scaling=calibration.scaling.shifted(step), doubt=doubt))
     return moved.with_section(replace(priors, assumed=new, from_training=from_training))
 
 

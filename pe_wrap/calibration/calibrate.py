@@ -13,6 +13,7 @@ from ..base.settings import widest
 from ..laplace.likelihood import mix
 from ..ood.detector import Detector, Ranker
 from ..ood.signals import EPISTEMIC, learnt_weights, weighted
+from .doubt import with_doubt, with_warp
 from .predictive import Predictive
 from .records import Calibration, Scaling
 from .scaling import LabelledRows, Temperatures, fit_scaling, refit_scaling, widen_without_labels
@@ -23,7 +24,7 @@ class Answers(NamedTuple):
     """What is predicted for held-out rows, on the CPU."""
 
     rows: Fields
-    """One a row. It has `probs` and `labels` or else `mean`, novelty's fields and `logit_summary`."""
+    """One a row. It has `probs` and `labels` or else `mean`, without doubt, novelty's fields and `logit_summary`."""
     targets: Tensor | None
     examples: Fields
     """`example_novelty` and `peaks`, if examples are ranked."""
@@ -69,6 +70,8 @@ def calibrate(
     widths = {0 if own.columns is None else own.columns.shape[1] for own in sets}
     calibration = replace(calibration, columns=widths.pop() if len(widths) == 1 else 0)
     calibration, answers = _with_detector(sets, weights, calibration, foreign)
+    if labelled:
+        calibration = with_warp(sets, weights, with_doubt(sets, weights, calibration, answers.rows.probs))
     return Calibrated(calibration, answers, labelled, temperatures)
 
 

@@ -10,9 +10,10 @@ from ..base.memory import RowBuffer, concatenated
 from ..base.rows import IGNORED, Rows, chunks, take
 from ..base.settings import widest, without_autocast
 from ..base.table import FeatureTable
-from ..laplace.likelihood import Draws, mix
+from ..laplace.likelihood import Draws, RowDoubt, mix
 from ..laplace.mixture import Mixture, Moments
 from ..ood.detector import Ranker
+from ..ood.distance import Excess
 from ..ood.examples import peaks
 from .records import Calibration, Scaler
 
@@ -33,6 +34,13 @@ class Predictive(nn.Module):
         is_wider = (scaling.spread, scaling.temperature) != (wide.spread, wide.temperature)
         self._twice = self.likelihood.dense and (is_wider or bool(scaling.pooling))
         """Whether the epistemic signal needs the draws under a second scaling."""
+        self._excess = None
+        if doubt := calibration.doubt:
+            self._excess, self._slope = Excess(doubt.curves, mixture.signals, like), doubt.slope
+            shares = (
+                torch.cat([1 - doubt.shares, doubt.shares]) if self.likelihood.name == "multilabel" else doubt.shares
+            )
+            self._shares = shares.to(like.dtype).to(like.device)
         self._scaling, self._both = Scaler([scaling], like), Scaler([scaling, wide], like)
 
     def forward(self, table: FeatureTable) -> Fields:
@@ -97,13 +105,18 @@ class Predictive(nn.Module):
     def output(self, table: FeatureTable) -> Tensor:
         """Return what the ensemble's own `forward` gives."""
         with without_autocast(self.mixture.like.device):
-            parts = [self.likelihood.output(self.draws(moments), self.weights) for _, moments in self.chunks(table)]
+            parts = [
+                self.likelihood.output(self.draws(moments), self.weights) for _, moments in self._for_answers(table)
+            ]
         output = table.layout.restore(concatenated(parts))
         return output[..., 0] if table.layout.axis is None and not self.likelihood.discrete else output
 
     def summary(self, table: FeatureTable) -> Fields:
         """Return the fields other than novelty's, with one row a position."""
-        return Fields.joined(self.summarise(moments) for _, moments in self.chunks(table))
+        return Fields.joined(self._unranked(moments) for _, moments in self._for_answers(table))
+
+    def _for_answers(self, table: FeatureTable) -> Iterator[tuple[Rows, Moments]]:
+        return self.chunks(table, signals=self._excess is not None)
 
     def answering(self, table: FeatureTable) -> Iterator[tuple["Predictive", FeatureTable, Tensor]]:
         """Share out the rows that count among the predictives that answer them, each with the table that it reads."""
@@ -120,10 +133,27 @@ class Predictive(nn.Module):
         size = self.mixture.rows_for(2 * self.mixture.points)
         return ((rows, moments.select(rows)) for rows in chunks(moments.mean.shape[1], size))
 
-    def draws(self, moments: Moments, with_wide: bool = False) -> Draws:
-        """Apply the integration points and the calibration. `with_wide` adds an axis for novelty's scaling."""
-        draws = (self._both if with_wide else self._scaling)(self.mixture.draws(moments))
+    def draws(self, moments: Moments) -> Draws:
+        """Apply the integration points and the calibration, whose doubt needs the moments' signals."""
+        return self._scaled(self._scaling, moments)._replace(doubt=self.doubt(moments))
+
+    def _scaled(self, scaler: Scaler, moments: Moments) -> Draws:
+        draws = scaler(self.mixture.draws(moments))
         return draws if self._noise is None else self._noise(draws, moments.noise_inputs(self.weights))
+
+    def doubt(self, moments: Moments) -> RowDoubt | None:
+        """Return what these rows' distance from the data adds."""
+        if self._excess is None or moments.signals is None:
+            return None
+        return self._doubt(mix(moments.signals, self.weights))
+
+    def _doubt(self, signals: Tensor) -> RowDoubt | None:
+        """Most rows have none, which saves work where a value can be read at no cost."""
+        assert self._excess is not None
+        excess = self._excess(signals)
+        if excess.is_cpu and not torch.compiler.is_compiling() and not excess.any():
+            return None
+        return RowDoubt(self._slope * excess[:, None], self._shares)
 
     def logit_summary(self, moments: Moments) -> Tensor:
         """Sum up the outputs before calibration."""
@@ -132,14 +162,22 @@ class Predictive(nn.Module):
     def summarise(self, moments: Moments, gaps: Tensor | None = None) -> Fields:
         """Return the fields of a `Prediction` for these rows. Those of novelty need the moments' signals."""
         if self._ranker is None or moments.signals is None:
-            return self.likelihood.summarise(self.draws(moments), self.weights)
-        return self._ranker(*self.with_signals(moments), gaps)
+            return self._unranked(moments)
+        fields, signals = self.with_signals(moments)
+        doubt = None if self._excess is None else self._doubt(signals[:, 1:])
+        fields = self._ranker(fields, signals, gaps)
+        return fields if doubt is None else self.likelihood.doubted(fields, doubt)
+
+    def _unranked(self, moments: Moments) -> Fields:
+        draws = self.draws(moments)
+        fields = self.likelihood.summarise(draws, self.weights)
+        return fields if draws.doubt is None else self.likelihood.doubted(fields, draws.doubt)
 
     def with_signals(self, moments: Moments) -> tuple[Fields, Tensor]:
-        """Return the fields other than novelty's, and the (B, K) values of novelty's signals."""
+        """Return the fields other than novelty's, without doubt, and the (B, K) values of novelty's signals."""
         assert moments.signals is not None
         weights, wide = self.weights, self.calibration.wide
-        draws = self.draws(moments, with_wide=self._twice)
+        draws = self._scaled(self._both if self._twice else self._scaling, moments)
         fields, epistemic = self.likelihood.with_signal(draws, weights, wide.spread / wide.temperature)
         if self._twice:
             fields, epistemic = fields.map(lambda value: value[0]), epistemic[1]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..laplace import Draws, Noise
+from ..ood.curves import Curve
 from ..ood.detector import Detector
 
 
@@ -88,6 +89,17 @@ class Scaler:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """How a row's distance from the data becomes a `RowDoubt`."""
+
+    curves: Mapping[str, Curve]
+    """See `ood.distance`."""
+    slope: float
+    shares: Annotated[Tensor, "?"]
+    """Those of the columns of `probs`, or one for all of them."""
+
+
+@dataclass(frozen=True)
 class CalibrationOptions:
     """What the user asked of a calibration, which holds when it is done again."""
 
@@ -117,6 +129,7 @@ class Calibration:
     """Whether targets had a say in the predictions."""
     columns: int = 0
     """The width of the held-out inputs, or 0 if they were no table."""
+    doubt: Doubt | None = None
 
     def of_members(self, members: Sequence[int]) -> Calibration:
         """Leave out the others, which must have no weight."""

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from ..base.rows import sampled
-from ..laplace.gaussian import log_density, scores
+from ..laplace.gaussian import log_density
 from ..laplace.likelihood import Draws, Likelihood, mix
 from ..laplace.noise import Noise, NoiseInputs
-from ..laplace.warp import fit_warp
 from .records import Pooling
 from .temperature import POOLING_BAR, minimise
 
@@ -50,9 +49,7 @@ def fit_noise(
         some, own = rows.columns(block), _columns(shape, block)
         level = some.level(1.0, own, lowest=_KEPT_BY_POSTERIOR * some.level(0.0, own))
         levels.append(level if spread == 1 else some.level(spread, own, lowest=_KEPT_BY_SPREAD * level))
-    noise = replace(shape, level=torch.cat(levels))
-    calibrated = noise.to(draws.mean)(draws._replace(factor=spread), inputs)
-    return spread, replace(noise, warp=fit_warp(scores(calibrated, weights, targets)))
+    return spread, replace(shape, level=torch.cat(levels))
 
 
 def constant_noise(likelihood: Likelihood, draws: Draws, inputs: NoiseInputs, targets: Tensor) -> tuple[Noise, float]:

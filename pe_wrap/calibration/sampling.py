@@ -3,9 +3,11 @@
 `predict` shares its points among rows, which is right for each row and wrong across rows.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.memory import BLOCK_ENTRIES, MAX_BYTES
@@ -15,6 +17,8 @@ from ..base.table import FeatureTable
 from ..laplace import Draws
 from .predictive import Predictive
 
+_CERTAIN = 10.0
+"""The logit of an answer that is drawn in place of a member's."""
 MAX_DRAWS = 10**7
 MAX_ENTRIES = MAX_BYTES // 8
 
@@ -61,4 +65,39 @@ def sample(
                 for rows in chunks(table.size, max(1, BLOCK_ENTRIES // max(len(slots) * outputs, member.width))):
                     drawn = take(mean[index], rows) + table.members[index].phi(rows, torch.float64, work) @ steps.mT
                     own[slots.to(device), rows] = drawn.to(draws.dtype).to(device)
+    if predictive.calibration.doubt:
+        _add_doubt(predictive, tables, draws, generator)
     return draws
+
+
+def _add_doubt(
+    predictive: Predictive, tables: Sequence[FeatureTable], draws: Tensor, generator: torch.Generator | None
+) -> None:
+    """Each draw has one deviation, or one unknown answer, for all the rows that it reaches."""
+    likelihood, (n, _, outputs) = predictive.likelihood, draws.shape
+    source, start = CPU if generator is None else generator.device, 0
+    chances, *luck = torch.rand(1 + (1 if likelihood.coupled else outputs), n, generator=generator, device=source).to(
+        draws
+    )
+    picks = torch.stack(luck, dim=1)[:, None]
+    for table in tables:
+        for _, moments in predictive.chunks(table, signals=True):
+            own, found = draws[:, start : start + moments.mean.shape[1]], predictive.draws(moments)
+            start += own.shape[1]
+            if found.doubt is None:
+                continue
+            if not likelihood.discrete:
+                fields = likelihood.summarise(found, predictive.weights)
+                added = likelihood.doubted(fields, found.doubt).epistemic - fields.epistemic
+                own += added.sqrt().to(draws) * torch.special.ndtri(picks.clamp(min=1e-7))
+                continue
+            shares = found.doubt.shares[-outputs:].to(draws).expand(outputs)
+            if likelihood.coupled:
+                answers = F.one_hot(
+                    torch.searchsorted(shares.cumsum(0), picks[..., 0].contiguous()).clamp(max=outputs - 1), outputs
+                )
+                logits = (_CERTAIN + math.log(outputs)) * (answers - 1 / outputs)
+            else:
+                logits = torch.where(picks < shares, _CERTAIN, -_CERTAIN)
+            is_lost = (chances[:, None, None] < found.doubt.chance.to(draws)) & ~own.isnan()
+            own.copy_(torch.where(is_lost, logits, own))

@@ -76,13 +76,14 @@ def spread_near_plain(mixture: Mixture, parts: Sequence[Moments]) -> float:
     from scipy.optimize import brentq
 
     likelihood, count = mixture.likelihood, len(mixture.components)
-    weights, draws = mixture.like.new_full((count,), 1 / count), [mixture.draws(own) for own in parts]
+    weights = mixture.like.new_full((count,), 1 / count)
 
     def probs(spread: float) -> Tensor:
-        found = torch.cat([likelihood.summarise(own._replace(factor=spread), weights).probs for own in draws])
-        found = found.cpu().double()
+        draws = (mixture.draws(own)._replace(factor=spread) for own in parts)
+        found = torch.cat([likelihood.summarise(own, weights).probs for own in draws]).cpu().double()
         return (torch.stack([found, 1 - found], -1) if likelihood.name == "multilabel" else found).clamp(min=1e-7)
 
+    @functools.cache
     def excess(log_spread: float) -> float:
         divergence = (plain * (plain / probs(math.exp(log_spread))).log()).sum(-1).mean()
         return math.log(max(float(divergence), 1e-12) / _DIVERGENCE)
@@ -90,7 +91,7 @@ def spread_near_plain(mixture: Mixture, parts: Sequence[Moments]) -> float:
     plain, lowest = probs(0.0), math.log(_NARROWEST)
     if not excess(0.0) > 0:
         return 1.0
-    return math.exp(brentq(excess, lowest, 0.0, xtol=0.02)) if excess(lowest) < 0 else 0.0
+    return math.exp(brentq(excess, lowest, 0.0, xtol=0.05)) if excess(lowest) < 0 else 0.0
 
 
 class SpreadSearch:

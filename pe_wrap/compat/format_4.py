@@ -86,6 +86,8 @@ def _fit(noise: _Names, old: Plain) -> Plain:
         "dtype": "float64" if old["double"] else "float32",
         "form": old["form"],
         "cross_fitted": old["cross_fitted"],
+        "spread": 1.0,
+        "as_asked": True,
         "rows_used": {
             (_CROSS_FIT if name == "seen" and old["cross_fitted"] else _USES[name]): [{"type": Trace.__name__} | trace]
             for name, trace in old["traces"].items()
@@ -162,6 +164,7 @@ def _calibration(names: _Names, old: Plain) -> Plain:
         "options": {name: old[name] for name in ("nll_slack", "class_bias")}
         | {"signal_weights": old["learnt_weights"]},
         "labelled": old["labelled"],
+        "doubt": None,
         "columns": len(names["reference.table.mean"]) if table else 0,
     }
 

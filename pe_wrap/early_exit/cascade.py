@@ -89,6 +89,8 @@ class Cascade(Predictive):
             own = replace(
                 own, scaling=own.scaling.shifted(bias if rule.mixture_bias is None else bias - rule.mixture_bias)
             )
+        if own.doubt and whole.doubt:
+            own = replace(own, doubt=replace(own.doubt, shares=whole.doubt.shares))
 
         def ranked(calibration: Calibration) -> Calibration:
             assert calibration.detector is not None

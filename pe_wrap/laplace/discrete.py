@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..base.fields import Fields
-from .likelihood import Likelihood
+from .likelihood import Likelihood, RowDoubt
 
 MAX_DRAWS = 2**16
 _MAX_ENTRIES = 2**24
@@ -15,6 +15,7 @@ class Discrete(Likelihood):
     discrete = True
     # A wider prior adds variance only where the training features never pointed, which costs held-out rows little.
     prior_factor = 0.01
+    doubt_slope = 0.02
 
     def count_draws(self, outputs: int, given: int | None) -> int:
         """Return `given`, or else 40, or the 2C that whitening needs, but no more than keeps S·C under 2¹⁸."""
@@ -24,6 +25,25 @@ class Discrete(Likelihood):
         if given > (most := max(40, _MAX_ENTRIES // outputs)):
             raise ValueError(f"With {outputs:,} outputs, draws_per_member can be at most {most:,}; got {given:,}.")
         return given
+
+    def doubted(self, fields: Fields, doubt: RowDoubt) -> Fields:
+        """An unknown answer has no aleatoric part."""
+        chance, count = doubt.chance, fields.probs.shape[1]
+        probs = fields.probs.lerp(doubt.shares[-count:], chance)
+        if fields.noes is None:
+            noes, labels, total, chance = fields.noes, probs.argmax(1), -p_log_p(probs).sum(1), chance[:, 0]
+        else:
+            noes = fields.noes.lerp(doubt.shares[:count], chance)
+            labels, total = (probs > noes).long(), -p_log_p(probs) - p_log_p(noes)
+        # Rows without doubt keep the digits of a small epistemic term, and NaN keeps its label.
+        aleatoric, is_changed = fields.aleatoric * (1 - chance), (chance > 0) & (fields.labels >= 0)
+        epistemic = torch.where(
+            is_changed, (total - aleatoric).maximum(fields.epistemic * (1 - chance)), fields.epistemic
+        )
+        labels = torch.where(is_changed, labels, fields.labels)
+        return fields._replace(
+            probs=probs, noes=noes, labels=labels, total=aleatoric + epistemic, aleatoric=aleatoric, epistemic=epistemic
+        )
 
     def log_epistemic(self, fields: Fields) -> Tensor:
         """The epistemic term is a difference of entropies. The floors keep its rounding error from being ranked."""

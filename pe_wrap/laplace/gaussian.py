@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..base.fields import Fields
 from ..base.rows import IGNORED, Layout
-from .likelihood import Draws, Likelihood, Targets, mix, per_output
+from .likelihood import Draws, Likelihood, RowDoubt, Targets, mix, per_output
 from .warp import log_density_ratio, unwarped, warped_level
 
 NO_NOISE = "This ensemble has seen no targets, so its noise is unknown. Call calibrate on rows with targets."
@@ -22,6 +22,7 @@ class Regression(Likelihood):
     laplace_name = "regression"
     links = ()
     discrete = False
+    doubt_slope = 2.0
 
     def points(self, outputs: int, draws: int, seed: int) -> Tensor:
         return torch.ones(1, 1, dtype=torch.float64)
@@ -56,6 +57,15 @@ class Regression(Likelihood):
             member_variances=(posterior + draws.noise).movedim(0, -1).flatten(-2),
         )
 
+    def doubted(self, fields: Fields, doubt: RowDoubt) -> Fields:
+        if fields.total is None:
+            return fields._replace(epistemic=fields.epistemic * (1 + doubt.odds))
+        added = doubt.odds * fields.total
+        each = fields.member_variances.unflatten(1, (added.shape[1], -1)) + added[..., None]
+        return fields._replace(
+            total=fields.total + added, epistemic=fields.epistemic + added, member_variances=each.flatten(1)
+        )
+
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
         return mix(draws.mean, weights)
 
@@ -68,7 +78,7 @@ class Regression(Likelihood):
         return logs, (~targets.isnan()).to(logs.dtype)
 
     def nll(self, draws: Draws, weights: Tensor, targets: Tensor) -> Tensor:
-        terms = super().nll(draws, weights, targets)
+        terms = super().nll(_with_doubt_as_noise(draws, weights), weights, targets)
         if draws.warp is None:
             return terms
         return terms - log_density_ratio(scores(draws, weights, targets), draws.warp).nan_to_num().to(terms)
@@ -85,9 +95,16 @@ def total_variance(draws: Draws) -> Tensor:
     return draws.variance() + draws.noise
 
 
+def _with_doubt_as_noise(draws: Draws, weights: Tensor) -> Draws:
+    if draws.doubt is None or draws.noise is None:
+        return draws
+    total = mix(total_variance(draws) + (draws.mean - mix(draws.mean, weights)).square(), weights)
+    return draws._replace(noise=draws.noise + draws.doubt.odds * total)
+
+
 def scores(draws: Draws, weights: Tensor, targets: Tensor) -> Tensor:
     """Return (B, C): Φ⁻¹ of the share of the mixture, without its warp, that lies below each target."""
-    errors = ((targets - draws.mean) / total_variance(draws).sqrt()).cpu().double()
+    errors = ((targets - draws.mean) / total_variance(_with_doubt_as_noise(draws, weights)).sqrt()).cpu().double()
     return torch.special.ndtri(mix(cdf(errors, draws.df), weights.cpu()).clamp(1e-12, 1 - 1e-12))
 
 

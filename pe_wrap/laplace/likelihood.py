@@ -19,6 +19,24 @@ if TYPE_CHECKING:
     from .curvature import Curvature
 
 
+class RowDoubt(NamedTuple):
+    """What some rows' distance from the data adds to their uncertainty.
+
+    A regression's total variance is multiplied by 1 + odds. For labels, these are the odds that the members know
+    nothing of a row, whose answer is then an unknown one, drawn by the `shares`.
+    """
+
+    odds: Tensor
+    """(B, 1)."""
+    shares: Tensor
+    """(J,), or (1,) if they are equal: those of the outcomes of `Likelihood.log_terms`."""
+
+    @property
+    def chance(self) -> Tensor:
+        """(B, 1): the odds as a probability."""
+        return self.odds / (1 + self.odds)
+
+
 class Draws(NamedTuple):
     """Each member's outputs: `mean + factor * offsets`."""
 
@@ -38,6 +56,8 @@ class Draws(NamedTuple):
     """(N, B, C): in place of `listed`, if the rows were shortened; see `Shortlist`."""
     warp: Tensor | None = None
     """That of a regression's whole mixture, in float64 on the CPU; see `laplace.warp`."""
+    doubt: RowDoubt | None = None
+    """`summarise` leaves it to `Likelihood.doubted`."""
 
     def values(self) -> Tensor:
         """Return (N, B, C, S)."""
@@ -48,6 +68,15 @@ class Draws(NamedTuple):
     def variance(self) -> Tensor:
         """Return (N, B, C): a regression's posterior variance."""
         return (self.factor * self.offsets)[..., 0].square()
+
+    def mixed(self, logs: Tensor, weights: Tensor) -> Tensor:
+        """Return the mixture's (B, J) log-probabilities from the members', with any doubt."""
+        mixed = log_mix(logs, weights)
+        if self.doubt is None:
+            return mixed
+        odds, shares = self.doubt
+        doubted = torch.logaddexp(mixed, odds.clamp(min=1e-30).log() + shares.log()) - odds.log1p()
+        return torch.where(odds > 0, doubted, mixed)
 
     def plain(self) -> Draws:
         """Leave out the posteriors."""
@@ -135,6 +164,8 @@ class Likelihood(ABC):
     """Whether every class can have terms of its own: points, a bias, a prior share or a count."""
     prior_factor: ClassVar[float] = 1.0
     """What a calibration multiplies a prior precision by, if the evidence chose it."""
+    doubt_slope: ClassVar[float]
+    """`RowDoubt.odds` for each unit of a row's excess distance, unless held-out rows speak against so much."""
     signals: ClassVar[Mapping[str, Callable[[Tensor], Tensor]]] = {}
     """The signals of novelty that read the members' outputs alone, each from (N, B, C) to (N, B, 1)."""
 
@@ -199,6 +230,10 @@ class Likelihood(ABC):
         """
 
     @abstractmethod
+    def doubted(self, fields: Fields, doubt: RowDoubt) -> Fields:
+        """Add the doubt to the result of `summarise`. All that it adds is epistemic."""
+
+    @abstractmethod
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
         """Return (B, ...): what `forward` gives."""
 
@@ -238,7 +273,7 @@ class Likelihood(ABC):
     def nll(self, draws: Draws, weights: Tensor, targets: Tensor) -> Tensor:
         """Return (B, J): terms that sum to the mixture's negative log-likelihood, output by output."""
         logs, observed = self.log_terms(draws, targets)
-        return -observed * log_mix(logs, weights)
+        return -observed * (draws.mixed(logs, weights) if self.discrete else log_mix(logs, weights))
 
     def are_hard(self, targets: Tensor) -> bool:
         """Tell whether the (B, C) targets name outcomes, so that `label_probs` is enough for their NLL."""

@@ -10,7 +10,7 @@ from ..base.fields import Fields
 from ..base.rows import IGNORED, Layout
 from ..base.settings import widest
 from .discrete import Discrete, p_log_p, separate_points, split_entropy
-from .likelihood import Draws, Targets, log_mean, log_mix, mix, per_output
+from .likelihood import Draws, Targets, log_mean, mix, per_output
 from .softmax import with_classes
 
 
@@ -45,7 +45,7 @@ class Multilabel(Discrete):
         return uncertainty._replace(probs=yes, noes=no, labels=torch.where(yes.isnan(), -1, (yes > no).long()))
 
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
-        no, yes = log_mix(_log_probs(draws), weights).chunk(2, dim=-1)
+        no, yes = draws.mixed(_log_probs(draws), weights).chunk(2, dim=-1)
         return yes - no
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class Binary(Multilabel):
         return with_classes(uncertainty.map(lambda value: value[..., 0]), torch.cat([no, yes], dim=-1))
 
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
-        return log_mix(_log_probs(draws), weights)
+        return draws.mixed(_log_probs(draws), weights)
 
 
 def _integrate(draws: Draws, weights: Tensor) -> tuple[Tensor, Tensor, Fields]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..base.fields import Fields
 from ..base.rows import IGNORED, Layout
 from .discrete import Discrete, joint_points, p_log_p, split_entropy
-from .likelihood import Draws, Targets, log_mean, log_mix, mix, per_output, squeezed
+from .likelihood import Draws, Targets, log_mean, mix, per_output, squeezed
 
 
 def _weak_evidence(mean: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class Classification(Discrete):
         return with_classes(split_entropy(-p_log_p(mean).sum(-1), aleatoric, probs.dtype), mean.to(probs.dtype))
 
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
-        return log_mix(_log_probs(draws), weights)
+        return draws.mixed(_log_probs(draws), weights)
 
     def logit_summary(self, draws: Draws, weights: Tensor) -> Tensor:
         """Return (B, 3): the column of the highest mean logit, that logit, and the second highest."""

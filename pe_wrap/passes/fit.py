@@ -23,7 +23,7 @@ from ..ood.density import LayerDensity
 from .accumulator import Accumulator
 from .state import TRAIN, Fit, MemberFit, MemberState, State
 
-_JUDGED = 256
+_FEWEST_JUDGED, _MOST_JUDGED = 32, 256
 Watch = Callable[[FeatureTable, int, Likelihood], Tensor | None]
 """Is shown each table, with the number of examples before it. It may return which (N, examples) to fit on."""
 
@@ -90,7 +90,8 @@ def _narrowed(state: State, earlier: State, sample: list[FeatureTable], device: 
     """Keep the predictions near the models' own, judged on a `sample` of the training rows as new members saw them."""
     count, table = len(sample[0].members), FeatureTable.joined(sample)
     mixture = replace(state, members=state.members[-count:]).weighted().mixture(device, 1.0, serving=True)
-    moments = [own for _, own in mixture.chunks(table, table.rows[sampled(table.size, _JUDGED)], False, mixture.points)]
+    most = min(_MOST_JUDGED, max(_FEWEST_JUDGED, 2 * mixture.rows_for(mixture.points)))
+    moments = [own for _, own in mixture.chunks(table, table.rows[sampled(table.size, most)], False, mixture.points)]
     spread = min(spread_near_plain(mixture, moments), earlier.fitted.spread if count < len(state.members) else 1.0)
     return replace(state, fit=replace(state.fitted, spread=spread))
 

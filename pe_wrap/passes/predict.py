@@ -138,12 +138,12 @@ def _run_outside_the_graph(models: Models, state: State, call: Call) -> tuple[Pr
 
 
 def _for_each_table(models: Models, state: State, call: Call, use: Callable[[FeatureTable], None]) -> None:
-    """Show `use` what the active members see of each batch. Only a policy reads the earlier layers."""
+    """Show `use` what the active members see of each batch."""
 
     def run(rows: Call | FeatureTable) -> None:
         if isinstance(rows, FeatureTable):
             return use(rows.of_members(state.active))
-        return use(table_of(models.extractor(state.active, hooked=state.policy is not None), rows))
+        return use(table_of(models.extractor(state.active, hooked=state.answers_by_layers), rows))
 
     _for_each_batch(models, state, call, run)
 

@@ -221,6 +221,11 @@ class State:
         return (*(ranked.rank[0, ::8].tolist() if ranked else ()), float(zlib.crc32(repr(numbers).encode())))
 
     @property
+    def answers_by_layers(self) -> bool:
+        """Whether its answers, and not only their novelty, depend on the earlier layers."""
+        return self.policy is not None or self.applied.doubt is not None
+
+    @property
     def has_changed_heads(self) -> bool:
         """Whether its heads are no longer the models' own."""
         return any(member.learnt and member.learnt.component.change is not None for member in self.members)

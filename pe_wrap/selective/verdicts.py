@@ -61,7 +61,7 @@ def read_verdicts(models: Models, state: State, data: Any, groups: Any, shares: 
     scores, wrong, keys, codes, count = [], [], [], [], 0
     batches = models.batches(state.spec, data, "data", groups=groups)
     inspection = state.inspection("data", models.device)
-    hooked = state.policy is not None
+    hooked = state.answers_by_layers
     with extract(models, state.spec, batches, labelled=True, hooked=hooked, finite=False, sketch=sketch) as tables:
         for table in tables:
             confidence, mistaken, (owners, classes) = _judged(state, table, shares, models.device)
