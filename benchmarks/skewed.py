@@ -17,22 +17,37 @@ from .networks import Recipe
 from .reporting import table
 from .suite import readers, tabular
 from .suite.architectures import perceptron
-from .suite.case import members
+from .suite.case import members, sample
+
+_DRAWS = 5
+"""How often the rows outside training are split into held-out and test rows."""
 
 
 def run(store: Store) -> None:
     """Print the percentages below and above each interval, and its mean width in deviations of the targets."""
     rows = []
     for name, (x, y) in _tasks(store):
-        train, val, (new, truth) = tabular.split(((x - x.mean(0)) / x.std(0), ((y - y.mean()) / y.std())[:, None]), 0)
+        train, val, test = tabular.split(((x - x.mean(0)) / x.std(0), ((y - y.mean()) / y.std())[:, None]), 0)
         models = members(
             store, f"skewed-{name}", 0, 5, Recipe(partial(perceptron, x.shape[1], 64, 64), 15, 1e-2), train
         )
-        ours = ProbabilisticEnsemble.from_models(models, train, val, progress=False).predict(new).interval(0.9)
-        rows.append([name])
-        for low, high in (ours, _conformalised(train, val, new)):
-            sides = (f"{100 * side.float().mean():.1f}" for side in (truth < low, truth > high))
-            rows[-1] += [*sides, f"{(high - low).mean():.2f}"]
+        pe, peer = ProbabilisticEnsemble.from_models(models, train, progress=False), _boosted(train)
+        figures = []
+        for seed in range(_DRAWS):
+            columns = (
+                own.tensor_split([len(val[1])])
+                for own in sample(10**6, *map(torch.cat, zip(val, test, strict=True)), seed=seed)
+            )
+            held_out, (new, truth) = zip(*columns, strict=True)
+            intervals = pe.calibrate(held_out).predict(new).interval(0.9), _conformalised(peer, held_out, new)
+            figures.append(
+                [
+                    own.double().mean()
+                    for low, high in intervals
+                    for own in (100 * (truth < low), 100 * (truth > high), high - low)
+                ]
+            )
+        rows.append([name, *(f"{own:.2f}" for own in torch.tensor(figures).mean(0))])
     table("Skewed targets", ["", "below", "above", "width", "peer: below", "above", "width"], rows)
 
 
@@ -45,13 +60,12 @@ def _tasks(store: Store) -> Iterator[tuple[str, Pair]]:
     yield "log-normal", (x, signal + torch.randn(len(x), generator=generator).exp())
 
 
-def _conformalised(train: Pair, val: Pair, new: Tensor) -> list[Tensor]:
-    """Boosted quantiles, with each side moved by its held-out errors (Romano, Patterson and Candès, 2019)."""
-    ends = []
-    for level in (0.05, 0.95):
-        model = HistGradientBoostingRegressor(loss="quantile", quantile=level, random_state=0).fit(
-            train[0], train[1][:, 0]
-        )
-        shift = np.quantile(val[1][:, 0].numpy() - model.predict(val[0]), level)
-        ends.append(torch.from_numpy(model.predict(new) + shift)[:, None])
-    return ends
+def _boosted(train: Pair) -> list[HistGradientBoostingRegressor]:
+    make = partial(HistGradientBoostingRegressor, loss="quantile", random_state=0)
+    return [make(quantile=level).fit(train[0], train[1][:, 0]) for level in (0.05, 0.95)]
+
+
+def _conformalised(models: list[HistGradientBoostingRegressor], val: Pair, new: Tensor) -> list[Tensor]:
+    """Move each quantile by its held-out errors (Romano, Patterson and Candès, 2019)."""
+    shifts = (np.quantile(val[1][:, 0].numpy() - model.predict(val[0]), model.quantile) for model in models)
+    return [torch.from_numpy(model.predict(new) + shift)[:, None] for model, shift in zip(models, shifts, strict=True)]

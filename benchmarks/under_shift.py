@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from statistics import geometric_mean, mean
+from statistics import mean
 
 import torch
 import torch.nn.functional as F
@@ -16,10 +16,13 @@ from pe_wrap import ProbabilisticEnsemble
 from .datasets import Store
 from .reporting import table
 from .shifted_sets import Shifted, cases
-from .suite.case import outputs
+from .suite.case import batches, outputs
+from .suite.metrics import aurocs
+from .suite.registry import CASES
 
 OURS, BEFORE, PLAIN = "pe_wrap", "without distance", "plain ensemble"
 _ORDINARY, _TURNED = "ordinary", ("mnist × 5", "turned 60°")
+_SUITE = [name for name, own in CASES.items() if own.probe is None and own.family != "pixels"]
 _NEIGHBOURS, _BANK = 10, 4000
 wrap = partial(ProbabilisticEnsemble.from_models, progress=False)
 
@@ -28,7 +31,8 @@ Figures = dict[str, dict[tuple[str, str], float]]
 
 
 def run(store: Store) -> None:
-    """Print the classifiers' table, and then the regressions'."""
+    """Print the suite's table, the classifiers', and then the regressions'."""
+    on_the_suite(store)
     nlls: Figures = defaultdict(dict)
     inside: Figures = defaultdict(dict)
     scores: Figures = defaultdict(dict)
@@ -69,6 +73,25 @@ def run(store: Store) -> None:
     table("Ordinary targets inside it", [name for name, _ in ordinary], [[f"{own:.1f}" for own in ordinary.values()]])
 
 
+def on_the_suite(store: Store) -> None:
+    """Print what doubt from distance costs on the suite's test rows, and what it does for `epistemic`."""
+    rows, areas = [], defaultdict(list)
+    for name in _SUITE:
+        case = CASES[name](store, 0)
+        variants = _variants(wrap(case.models, case.train, case.val))
+        features = {
+            key: variants[OURS].features(batches(x)) for key, x in {"test": case.test[0], **case.foreign}.items()
+        }
+        nlls = []
+        for method in (BEFORE, OURS):
+            found = {key: variants[method].predict(own) for key, own in features.items()}
+            areas[method] += aurocs(case, lambda key, found=found: found[key].epistemic.flatten()).values()
+            nlls.append(f"{-found['test'].log_prob(case.test[1]).mean():.4f}")
+        rows.append([name, *nlls])
+    rows.append([f"AUROC of `epistemic`, {len(areas[OURS])} pairs", *(f"{mean(own):.1f}" for own in areas.values())])
+    table("Test NLL", ["", BEFORE, OURS], rows)
+
+
 def _classifiers(nlls: Figures) -> None:
     rows = []
     for method, own in nlls.items():
@@ -76,8 +99,7 @@ def _classifiers(nlls: Figures) -> None:
         rows.append(
             [
                 method,
-                f"{geometric_mean(value / nlls[PLAIN][key] for key, value in ordinary.items()):.3f}",
-                f"{sum(shifted.values()) / sum(nlls[PLAIN][key] for key in shifted):.3f}",
+                *(f"{sum(some.values()) / sum(nlls[PLAIN][key] for key in some):.3f}" for some in (ordinary, shifted)),
                 f"{own[_TURNED] / nlls[PLAIN][_TURNED]:.2f}",
                 *(
                     f"{max(value - nlls[BEFORE][key] for key, value in some.items()):+.4f}"
