@@ -11,7 +11,7 @@ from .calibration.sampling import sample, scaled_means
 from .ensemble import ProbabilisticEnsemble
 from .evaluation.figures import Axes, as_text, axes, finish, ood_histogram, reliability, risk_coverage, roc, shift
 from .evaluation.records import SCORES
-from .monitor.monitor import Monitor, course_of
+from .monitor.monitor import Course, Monitor, course_of
 from .passes.state import parts_of
 
 __all__ = [
@@ -28,21 +28,55 @@ __all__ = [
 
 
 def drift(monitor: Monitor, *, ax: Axes | None = None) -> Axes:
-    """Plot the share of a monitor's stream that is flagged, and that shows each of the three leading causes."""
-    (edges, flagged, causes, status), ax = course_of(monitor), axes(ax)
-    ax.stairs(flagged, edges, color="C0", baseline=None, label="flagged: novelty > 0.95")
-    ax.axhline(0.05, color="0.4", linestyle=":", label="ordinarily flagged")
-    for colour, width, (name, fact, shares) in zip(("C1", "C2", "C4"), (4, 2, 1), causes, strict=False):
-        label = f"{as_text(name)}: {as_text(fact, 50)}"
+    """Plot the share of a monitor's stream that is flagged, and that shows each of the two leading causes.
+
+    Once there are labels, the error gets a panel below, within the room of `ax`. The upper Axes is returned.
+    """
+    course, ax = course_of(monitor), axes(ax)
+    status = course.status
+    if status.rows:
+        _draw_shares(course, ax)
+    if course.errors:
+        _draw_errors(course, _split(ax) if status.rows else ax)
+    if status.alarm:
+        names = ", ".join(as_text(name, 20) for name in list(monitor.causes)[:2])
+        ax.set_title(f"Alarm at row {status.raised_at:,}: {names}" if status.rows else "Alarm: loss", fontsize="medium")
+    return ax
+
+
+def _draw_shares(course: Course, ax: Axes) -> None:
+    edges, flagged, causes, status, *_ = course
+    ax.stairs(flagged, edges, color="C0", baseline=None, label="flagged (ordinarily 5%)", zorder=3)
+    for colour, width, (name, fact, shares) in zip(("C1", "C2"), (2.5, 1), causes, strict=False):
+        label = f"{as_text(name, 20)}: {as_text(fact, 40)}"
         ax.stairs(shares, edges, color=colour, linewidth=width, baseline=None, label=label)
     if status.since is not None and status.raised_at is not None:
-        ax.axvspan(status.since, status.rows, color="C3", alpha=0.1, linewidth=0, label=f"drift since {status.since:,}")
-        ax.axvline(status.raised_at, color="C3", label=f"alarm at {status.raised_at:,}")
-        ax.set_title(", ".join(map(as_text, list(monitor.causes)[:3])), fontsize="small")
-    ax.set_ylim(bottom=0)
-    ax.set(xlabel="row", ylabel="share of rows", yticks=[0, 0.5, 1])
-    ax.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(0, -0.25))
-    return ax
+        ax.axvspan(status.since, status.rows, color="C3", alpha=0.08, linewidth=0)
+        ax.axvline(status.raised_at, color="C3", linewidth=1)
+    ax.set(xlabel="row", ylabel="share of rows", xlim=(0, status.rows), ylim=(-0.03, 1.03), yticks=[0, 0.5, 1])
+    ax.legend(fontsize="x-small", loc="best", edgecolor="none")
+
+
+def _draw_errors(course: Course, ax: Axes) -> None:
+    recent, low, high, held_out, rows = np.array(course.errors).T
+    edges = np.append(0, rows.cumsum())
+    ax.stairs(recent, edges, color="C4", baseline=None, label="with a 95% interval")
+    ax.stairs(high, edges, baseline=low, fill=True, color="C4", alpha=0.2)
+    ax.axhline(held_out[0], color="0.3", linestyle=":", label="held out")
+    ax.set(xlabel="labelled row", ylabel="error rate" if course.is_rate else "RMSE", xlim=(0, edges[-1]))
+    ax.set_ylim(0, 1.35 * min(high.max(), 3 * recent.max() or np.inf) or 1)
+    ax.legend(fontsize="x-small", loc="upper left", ncols=2, frameon=False)
+
+
+def _split(ax: Axes) -> Axes:
+    """Shrink `ax` to its upper part, and return new Axes in the lower."""
+    if (place := ax.get_subplotspec()) is None:
+        left, bottom, width, height = ax.get_position().bounds
+        ax.set_position((left, bottom + 0.55 * height, width, 0.45 * height))
+        return ax.figure.add_axes((left, bottom, width, 0.35 * height))
+    grid = place.subgridspec(2, 1, hspace=0 if ax.figure.get_constrained_layout() else 0.45)
+    ax.set_subplotspec(grid[0])
+    return ax.figure.add_subplot(grid[1])
 
 
 def uncertainty_map(

@@ -89,9 +89,10 @@ def monitor_state(state: Plain, blank: Plain) -> Plain:
     """Convert a monitor's state, given the `blank` one of the monitor that is to take it.
 
     The bets of version 1 were against other bounds, so new ones begin. Its history had four times as many stretches.
+    Version 2 had measured neither dependence nor the error, which begin blank.
     """
     if state["format_version"] != 1:
-        return state
+        return state | {"arrays": blank["arrays"] | state["arrays"]}
     counts = np.frombuffer(base64.b64decode(blank["arrays"]["history.counts"]), "<f8").reshape(64, -1).copy()
     counts[:, 0] = np.reshape(state["history"], (64, -1)).sum(1)
     history = {"history.counts": counts, "history.width": 4 * state["width"]}

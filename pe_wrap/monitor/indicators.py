@@ -15,7 +15,7 @@ from ..ood.signals import EPISTEMIC
 from ..passes.prediction import Prediction
 from ..passes.state import Parts, State
 from .e_process import EProcess, upper_bound
-from .reference import OF_THE_FIT, SERVED, ExceedanceCounts, Reference, losses, outputs, surprisals
+from .reference import OF_THE_FIT, SERVED, ExceedanceCounts, Reference, errors, losses, outputs, surprisals
 
 KINDS = {"novelty": OF_THE_FIT, "predictions": ("outputs", "classes"), "columns": ("columns",), "loss": ("loss",)}
 """The kinds of statistic behind each thing that is watched."""
@@ -88,18 +88,18 @@ class Indicators:
     """Those of some kinds, in one list. A column or an output also has the indicator of being NaN."""
 
     def __init__(self, state: State, reference: Reference, watch: Sequence[str], own: Sequence[str]) -> None:
-        """Make the indicators of `own`, which are some of the things in `watch`."""
+        """Make the indicators of `own`, which have a stake if they are among the things in `watch`."""
         self.reference = reference
         self.groups = None if reference.classes is None else ClassGroups(reference.classes)
         counts = {**reference.counts, **({"classes": self.groups.counts} if self.groups else {})}
-        self._cuts: dict[str, np.ndarray] = {}
+        self.cuts: dict[str, np.ndarray] = {}
         self.indicators: list[Indicator] = []
         self._priors = state.section(ClassPriors)
         self._is_multilabel = state.fitted.likelihood.name == "multilabel"
         self._budgets: list[_Budget] = []
         for name in own:
             kinds = [kind for kind in KINDS[name] if kind in counts]
-            share = _STAKES[name] / sum(_STAKES[other] for other in watch) / len(kinds)
+            share = (name in watch) * _STAKES[name] / sum(_STAKES[other] for other in watch) / len(kinds)
             for kind in kinds:
                 if (
                     kind == "loss" and state.first_head.position_axes > 1
@@ -107,11 +107,12 @@ class Indicators:
                     counts[kind] = counts[kind].as_if(min(counts[kind].rows, counts["novelty"].rows))
                 falls = name != "loss" and (name != "novelty" or "predictions" in watch)
                 self._add(kind, counts[kind], share, falls, _allowances(state, reference, kind, len(counts[kind].cuts)))
+        self._budget = _Budget(*map(np.hstack, zip(*self._budgets, strict=True)))
 
     def of(self, values: Mapping[str, Tensor]) -> np.ndarray:
         """Map each kind's (rows, S) statistics to (rows, M)."""
         found = []
-        for kind, cuts in self._cuts.items():
+        for kind, cuts in self.cuts.items():
             own = values[kind][:, : len(cuts)].cpu().double().numpy()  # Only the first may have been counted.
             if kind == "classes" and self.groups:
                 found.append(self.groups.of(own[:, 0].astype(int)))
@@ -122,16 +123,20 @@ class Indicators:
 
     def e_process(self, false_alarm: float) -> EProcess:
         """Spend half of `false_alarm` on the bets, and a quarter each on the held-out and the stream's own bounds."""
-        budget = _Budget(*map(np.hstack, zip(*self._budgets, strict=True)))
-        bounds = upper_bound(budget.hits, budget.rows, budget.risk * false_alarm / 4) + budget.allowance
+        return EProcess(self.bounds(false_alarm, ...), self._budget.stake, false_alarm / 2)
+
+    def bounds(self, false_alarm: float, at: Any, taus: np.ndarray | int = 1) -> np.ndarray:
+        """Bound the rates `at` some sides and indicators by the held-out rows, of which `taus` are worth one."""
+        budget = _Budget(*(own[at] for own in self._budget))
+        bounds = upper_bound(budget.hits / taus, budget.rows / taus, budget.risk * false_alarm / 4) + budget.allowance
         if self._priors and not self._priors.assumed.equal(self._priors.held_out):
             bounds = bounds + 1 if self._is_multilabel else _under_other_shares(bounds, self._priors)
-        return EProcess(bounds, budget.stake, false_alarm / 2)
+        return bounds
 
     def _add(self, kind: str, counts: ExceedanceCounts, share: float, falls: bool, allowances: np.ndarray) -> None:
         """Spread a `share` of the stake evenly over a kind's statistics, and over each one's distinct cuts."""
         cuts, above, rows = counts.cuts.numpy(), counts.above.numpy(), float(counts.rows)
-        self._cuts[kind] = cuts
+        self.cuts[kind] = cuts
         distinct = np.diff(cuts, prepend=-np.inf) > 0
         stake = np.array([1.0, falls])[:, None, None] * distinct / distinct.sum(1, keepdims=True)
         if kind in OF_THE_FIT:
@@ -200,8 +205,11 @@ def statistics_of_rows(likelihood: Likelihood, out: Prediction, seen: int) -> di
     return found
 
 
-def statistics_of_labels(parts: Parts, out: Prediction, targets: Any, seen: int) -> Tensor:
-    """Return (examples, S): the loss of those that have both a target and an answer, after `seen` such examples."""
+def statistics_of_labels(parts: Parts, out: Prediction, targets: Any, seen: int) -> tuple[dict[str, Tensor], Tensor]:
+    """Return the statistics of the examples that have both a target and an answer, after `seen` such examples.
+
+    Return (examples, 3) too: 1, the number of its answers, and the sum of their `errors`.
+    """
     models, state = parts
     likelihood, head, summaries = state.fitted.likelihood, state.first_head, out._fields.logit_summary.cpu()
     given = models.target_form(state.spec).read(targets, out._index, out._fields.labels)
@@ -217,8 +225,10 @@ def statistics_of_labels(parts: Parts, out: Prediction, targets: Any, seen: int)
         labels = labels.cpu() if labels.numel() == len(summaries) else layout.rows(labels.cpu(), head.outputs)
     found = losses(likelihood, summaries, labels, values)
     known = ~(ignored | summaries[:, -1].isnan() | found[:, 0].isnan()).view(len(out), -1)
-    found, known = found.unflatten(0, known.shape)[known.any(1)], known[known.any(1)]
-    return found[_one_position(known, seen)]
+    wrong, kept = errors(likelihood, summaries, labels, values).view(known.shape).where(known, 0), known.any(1)
+    sums = torch.stack([kept.double(), known.sum(1), wrong.sum(1)], dim=1)[kept]
+    loss = found.unflatten(0, known.shape)[kept][_one_position(known[kept], seen)]
+    return statistics_of_rows(likelihood, out[kept], seen) | {"loss": loss}, sums
 
 
 def _one_position(real: Tensor, seen: int) -> tuple[Tensor, Tensor]:

@@ -17,20 +17,27 @@ from ..ood.curves import LEVEL
 from ..passes.prediction import Prediction
 from ..passes.state import State, parts_of, same_origin
 from .causes import Cause, Runs, Wording, clearest
-from .e_process import BLOCK, EProcess
+from .dependence import without_single_rows
+from .e_process import BLOCK
+from .history import Error, History, Latest, error_of
 from .indicators import Indicators, statistics_of_labels, statistics_of_rows
-from .reference import Reference
+from .reference import SERVED, Reference
+from .watch import Observed, Watch
 
 if TYPE_CHECKING:
     from ..ensemble import ProbabilisticEnsemble
 
 _FORMAT_VERSION = 3
-_WATCHED = {"novelty": "novelty", "predictions": "outputs", "columns": "columns"}
+_WATCHED = {"novelty": "novelty", "predictions": "outputs", "columns": "columns", "loss": "loss"}
 """What can be watched, and the counts that it needs."""
 _CLEAR = 3.0
 """The evidence, in nats, from which something is named as a cause once the alarm has been raised."""
 _STRETCH, _LASTING = 64, 10.0
 """From then on, every so many rows, a cause with so much evidence is kept for good."""
+_NO_LOSS = (
+    "The loss is compared with that of labelled held-out rows, which this ensemble has not seen or, if it was saved by "
+    "an earlier release, has not kept. Call calibrate(val_data)."
+)
 _RECALIBRATE = (
     "This ensemble was calibrated by an earlier release, which kept figures only of novelty. To watch {}, "
     "call calibrate(val_data)."
@@ -59,9 +66,11 @@ class Monitor:
 
     Args:
         pe: A calibrated ensemble. After a change to it, the monitor takes only the predictions from before.
-        false_alarm: The chance that independent, ordinary rows ever raise the alarm, however many there are.
-        watch: Some of "novelty", "predictions" and "columns", or None for all that apply. Without "predictions",
-            novelty is watched only for a rise.
+        false_alarm: The chance that independent, ordinary rows ever raise the alarm, however many there are. For
+            rows that depend on their neighbours it is approximate.
+        watch: Some of "novelty", "predictions", "columns" and "loss", or None for all that apply. Without
+            "predictions", novelty is watched only for a rise. Labels that are given always count, so with "loss"
+            alone, only a rise of the loss raises the alarm.
     """
 
     def __init__(
@@ -78,13 +87,15 @@ class Monitor:
                 "A Monitor compares rows with held-out ones. Call calibrate on at least 20 examples first."
             )
         self._watch, counts = _settled(reference, watch), reference.counts
-        everything = [*self._watch, *counts.keys() & {"loss"}]
-        self._indicators = Indicators(state, reference, everything, self._watch)
-        self._losses = Indicators(state, reference, everything, ["loss"]) if "loss" in counts else None
-        self._process = self._indicators.e_process(self._false_alarm)
-        self._loss_process = self._losses.e_process(self._false_alarm) if self._losses else None
+        of_rows, of_labels = [name for name in self._watch if name != "loss"], ["loss"] if "loss" in counts else []
+
+        def watching(own: list[str]) -> Watch:
+            return Watch(Indicators(state, reference, of_rows + of_labels, own), self._false_alarm)
+
+        self._rows, self._labels = watching(of_rows or ["novelty"]), watching(of_labels) if of_labels else None
         self._runs = Runs(len(counts["columns"].cuts) if "columns" in self._watch else 0)
-        self._history, self._past = History(len(self._indicators.indicators)), list[Cause]()
+        self._history, self._past = History(2 + len(self._rows.indicators.indicators)), list[Cause]()
+        self._errors, self._latest = History(3), Latest(3)
         self._status, self._lock = Status(False, 0, None, None, ()), threading.RLock()
 
     def update(self, *args: Any, **kwargs: Any) -> Status:
@@ -114,21 +125,27 @@ class Monitor:
             out: The prediction of these rows. Which rows get a label must not depend on the rows or their predictions.
             targets: As for `calibrate`. A row whose label is NaN or `ignore_index` is left out.
         """
-        parts = parts_of(self._pe)
-        if self._losses is None or self._loss_process is None:
-            raise RuntimeError(
-                "update_labels compares the loss with that of labelled held-out rows, which this ensemble has not seen "
-                "or, if it was saved by an earlier release, has not kept. Call calibrate(val_data)."
-            )
+        if self._labels is None:
+            raise RuntimeError(_NO_LOSS)
         if not isinstance(out, Prediction):
             raise TypeError(f"update_labels takes the result of predict, and the targets; got {type(out).__name__}.")
         self._check(out)
         with self._all_or_nothing() as draft:
-            if len(out) and (process := draft._loss_process):
-                indicators = self._losses.of({"loss": statistics_of_labels(parts, out, targets, int(process.rows))})
-                for block in _blocks(len(indicators), int(process.rows)):
-                    draft._bet(process, indicators[block], max(draft._status.rows - 1, 0))
+            if len(out) and (watch := draft._labels):
+                seen = int(watch.bets.rows)
+                values, sums = statistics_of_labels(parts_of(self._pe), out, targets, seen)
+                rows = watch.read(values)
+                for history in (draft._errors, draft._latest):
+                    history.add(sums.numpy(), seen)
+                for block in _blocks(len(sums), seen):
+                    draft._bet(watch, rows, block, max(draft._status.rows - 1, 0))
         return draft._status
+
+    @property
+    def error(self) -> Error | None:
+        """The error of the latest labelled rows, beside that of the held-out ones. It is None before any label."""
+        with self._lock:
+            return self._error_of(self._latest.counts) if self._latest.counts.any() else None
 
     @property
     def causes(self) -> dict[str, str]:
@@ -145,6 +162,8 @@ class Monitor:
             arrays = {key: getattr(*place) for key, place in self._arrays().items()}
             # Together the columns' latest values are a whole row. Only one that many rows share is needed.
             arrays["runs.values"] = np.where(self._status.rows - self._runs.since >= BLOCK, self._runs.values, np.nan)
+            for key in arrays.keys() & {"rows.dependence.last", "labels.dependence.last"}:
+                arrays[key] = without_single_rows(arrays[key])
             return {
                 "format_version": _FORMAT_VERSION,
                 "false_alarm": self._false_alarm,
@@ -183,7 +202,9 @@ class Monitor:
         """A prediction that does not say whose it is serves only where novelty alone was counted."""
         state = parts_of(self._pe).state
         assert state.applied.detector is not None
-        is_known = same_origin(out._origin, state.identity) if out._origin else not self._indicators.reference.is_whole
+        is_known = (
+            same_origin(out._origin, state.identity) if out._origin else not self._rows.indicators.reference.is_whole
+        )
         if tuple(out.signals) != state.applied.detector.names or not is_known:
             raise ValueError(
                 "This prediction is of another ensemble, or of this one with another calibration. Start a new Monitor "
@@ -199,7 +220,7 @@ class Monitor:
         with self._lock:
             draft = object.__new__(Monitor)
             vars(draft).update(vars(self))
-            for name in ("_process", "_loss_process", "_runs", "_history"):
+            for name in ("_rows", "_labels", "_runs", "_history", "_errors", "_latest"):
                 setattr(draft, name, copy.copy(getattr(self, name)))
             for holder, name in draft._arrays().values():
                 setattr(holder, name, getattr(holder, name).copy())
@@ -209,21 +230,21 @@ class Monitor:
     def _add(self, out: Prediction) -> None:
         seen = self._status.rows
         values = statistics_of_rows(parts_of(self._pe).state.fitted.likelihood, out, seen)
-        indicators = self._indicators.of(values)
-        self._history.add((~(out.example_novelty <= LEVEL)).cpu().numpy(), indicators, seen)
+        rows, flagged = self._rows.read(values), (~(out.example_novelty <= LEVEL)).cpu().numpy()
+        self._history.add(np.column_stack([flagged, np.ones_like(flagged), rows.indicators]), seen)
         table = values["columns"].cpu().numpy() if "columns" in self._watch else None
-        for block in _blocks(len(indicators), int(self._process.rows)):
+        for block in _blocks(len(flagged), int(self._rows.bets.rows)):
             if table is not None:
                 self._runs.add(table[block], self._status.rows)
             self._status = self._status._replace(rows=seen + block.stop)
-            self._bet(self._process, indicators[block], self._status.rows - BLOCK)
+            self._bet(self._rows, rows, block, self._status.rows - BLOCK)
 
-    def _bet(self, bets: EProcess, indicators: np.ndarray, clock: int) -> None:
+    def _bet(self, watch: Watch, rows: Observed, block: slice, clock: int) -> None:
         status = self._status
-        if bets.add(indicators, clock, learning=not status.alarm) and not status.alarm:
-            self._status = status._replace(alarm=True, since=bets.began(), raised_at=max(status.rows - 1, 0))
+        if (since := watch.add(rows, block, clock, status.alarm)) is not None:
+            self._status = status._replace(alarm=True, since=since, raised_at=max(status.rows - 1, 0))
             self._remember(_CLEAR)
-        elif status.alarm and not bets.rows % _STRETCH:
+        elif status.alarm and not watch.bets.rows % _STRETCH:
             self._remember(_LASTING)
 
     def _remember(self, least: float) -> None:
@@ -234,21 +255,30 @@ class Monitor:
 
     def _found(self, least: float) -> tuple[list[Cause], tuple[str, ...]]:
         """Return the causes and the signals that the bets show now."""
-        parts, rows, findings = parts_of(self._pe), self._status.rows, self._process.findings(least)
-        wording = Wording(parts, self._indicators, self._runs)
-        causes = wording.causes(findings, rows, rows - int(self._process.rows) % BLOCK)
-        if self._losses and self._loss_process:
-            causes += Wording(parts, self._losses, self._runs).causes(self._loss_process.findings(least), rows, rows)
+        parts, rows, findings = parts_of(self._pe), self._status.rows, self._rows.findings(least)
+        wording = Wording(parts, self._rows.indicators, self._runs)
+        causes = wording.causes(findings, rows, rows - int(self._rows.bets.rows) % BLOCK)
+        if labels := self._labels:
+            causes += Wording(parts, labels.indicators, self._runs).causes(labels.findings(least), rows, rows)
         return causes, wording.signals(findings)
 
     def _causes(self) -> list[Cause]:
         with self._lock:
             return clearest([*self._found(_CLEAR)[0], *self._past]) if self._status.alarm else []
 
+    def _error_of(self, sums: np.ndarray) -> Error:
+        assert self._labels is not None
+        held_out, is_rate = self._labels.indicators.reference.error, parts_of(self._pe).state.fitted.likelihood.discrete
+        tau = self._labels.taus()[SERVED if is_rate else 0]
+        return error_of(sums, tau, np.nan if held_out is None else held_out, is_rate)
+
     def _arrays(self) -> dict[str, tuple[Any, str]]:
-        holders: dict[str, Any] = {"bets": self._process, "loss": self._loss_process, "runs": self._runs}
-        holders["history"] = self._history
-        return {f"{key}.{name}": (holder, name) for key, holder in holders.items() if holder for name in holder.STATE}
+        holders: dict[str, Any] = {"runs": self._runs, "history": self._history}
+        holders |= {"bets": self._rows.bets, "rows": self._rows, "rows.dependence": self._rows.dependence}
+        if labels := self._labels:
+            holders |= {"loss": labels.bets, "labels": labels, "labels.dependence": labels.dependence}
+            holders |= {"errors": self._errors, "latest": self._latest}
+        return {f"{key}.{name}": (holder, name) for key, holder in holders.items() for name in holder.STATE}
 
     def _restore(self, state: dict[str, Any]) -> None:
         status = Status(*state["status"])
@@ -257,8 +287,8 @@ class Monitor:
         for key, (holder, name) in self._arrays().items():
             like, stored = getattr(holder, name), np.frombuffer(base64.b64decode(state["arrays"][key]), "<f8")
             setattr(holder, name, stored.reshape(like.shape).astype(like.dtype))
-        for bets in filter(None, (self._process, self._loss_process)):
-            bets.price()
+        for watch in filter(None, (self._rows, self._labels)):
+            watch.bets.price()
 
 
 def _settled(reference: Reference, watch: Iterable[str] | None) -> tuple[str, ...]:
@@ -266,10 +296,12 @@ def _settled(reference: Reference, watch: Iterable[str] | None) -> tuple[str, ..
     if watch is None:
         if not reference.is_whole:
             checks.warn(_RECALIBRATE.format("the predictions and a table's columns too"))
-        return possible
+        return tuple(name for name in possible if name != "loss")
     asked = {checks.choice("watch", name, tuple(_WATCHED)) for name in ([watch] if isinstance(watch, str) else watch)}
     if not asked:
         raise ValueError(f"watch needs at least one of {list(_WATCHED)}.")
+    if "loss" in asked - set(possible):
+        raise ValueError(_NO_LOSS)
     if asked - set(possible) and not reference.is_whole:
         raise ValueError(_RECALIBRATE.format(" and ".join(sorted(asked - set(possible)))))
     if asked - set(possible):
@@ -277,7 +309,7 @@ def _settled(reference: Reference, watch: Iterable[str] | None) -> tuple[str, ..
             f"Columns are watched for a table of at most {MAX_COLUMNS} with one result a row: a DataFrame or a 2-D "
             "array of floats that is the models' only input."
         )
-    return tuple(name for name in possible if name in asked)
+    return tuple(name for name in possible if name in asked - {"loss"}) or ("loss",)
 
 
 def _blocks(count: int, seen: int) -> Iterator[slice]:
@@ -299,51 +331,25 @@ class Course(NamedTuple):
     causes: list[tuple[str, str, np.ndarray]]
     """Each cause's name, what is true of the rows that show it, and their share of each stretch. The loss has none."""
     status: Status
+    errors: list[Error]
+    """One for each stretch of the labelled rows."""
+    is_rate: bool
 
 
 def course_of(monitor: Monitor) -> Course:
     """Return what `plot.drift` draws."""
-    if not isinstance(monitor, Monitor) or not monitor._status.rows:
+    if not isinstance(monitor, Monitor) or not (monitor._status.rows or monitor.error):
         raise ValueError("This plot takes a Monitor that has seen some rows.")
     with monitor._lock:
-        history, status, indicators = monitor._history, monitor._status, monitor._indicators
-        edges, wording = history.edges(status.rows), Wording(parts_of(monitor._pe), indicators, monitor._runs)
+        status, indicators, parts = monitor._status, monitor._rows.indicators, parts_of(monitor._pe)
+        (edges, sums), wording = monitor._history.stretches(status.rows), Wording(parts, indicators, monitor._runs)
+        flagged, marked = sums[:, 0], sums[:, 1:2]
+        shares = sums[:, 2:] / np.where(marked > 0, marked, np.nan)
         causes = [
-            (name, wording.fact(indicators.indicators[indicator], side), history.shares(indicator, side, status.rows))
+            (name, wording.fact(indicators.indicators[indicator], side), abs(side - shares[:, indicator]))
             for name, *_, indicator, side in monitor._causes()
             if name != "loss" and indicator >= 0
         ]
-        return Course(edges, history.counts[: len(edges) - 1, FLAGGED] / np.diff(edges), causes, status)
-
-
-_STRETCHES = 64
-FLAGGED, MARKED = 0, 1
-"""The first two counts: of rows with `novelty > 0.95`, and of rows whose indicators are known. Those follow."""
-
-
-class History:
-    """`counts` is (stretches, 2 + M), and each stretch has `width` rows."""
-
-    STATE = ("counts", "width")
-
-    def __init__(self, indicators: int) -> None:
-        self.counts, self.width = np.zeros((_STRETCHES, 2 + indicators)), np.array(16)
-
-    def add(self, flagged: np.ndarray, indicators: np.ndarray, seen: int) -> None:
-        """Take rows that follow `seen` others."""
-        while seen + len(indicators) > self.width * _STRETCHES:
-            halved = self.counts[::2] + self.counts[1::2]
-            self.counts, self.width = np.vstack([halved, 0 * halved]), 2 * self.width
-        rows, width = np.column_stack([flagged, np.ones_like(flagged), indicators]), int(self.width)
-        for start in range(-(seen % width), len(rows), width):
-            self.counts[(seen + start) // width] += rows[max(start, 0) : start + width].sum(0)
-
-    def edges(self, rows: int) -> np.ndarray:
-        """Return those of the stretches that the first `rows` rows reach."""
-        return np.append(np.arange(0, rows, int(self.width)), rows)
-
-    def shares(self, indicator: int, side: int, rows: int) -> np.ndarray:
-        """Return the share of each such stretch that was on this side of an indicator, or NaN if that is not known."""
-        counts = self.counts[: len(self.edges(rows)) - 1]
-        shares = counts[:, 2 + indicator] / np.where(counts[:, MARKED] > 0, counts[:, MARKED], np.nan)
-        return 1 - shares if side else shares
+        labelled = monitor._errors.counts[monitor._errors.counts[:, 0] > 0]
+        errors = [monitor._error_of(labelled[start : start + 4]) for start in range(0, len(labelled), 4)]
+        return Course(edges, flagged / np.diff(edges), causes, status, errors, parts.state.fitted.likelihood.discrete)

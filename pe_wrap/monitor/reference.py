@@ -1,15 +1,17 @@
 """What a monitor needs of the held-out rows: how many lay above a few cuts of each statistic. S statistics, Q cuts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..laplace import Likelihood
 from ..passes.held_out import HeldOut
 from ..passes.state import Section
+from .dependence import Dependence, as_series
 
 LEVELS = (0.0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98, 1.0)
 """The quantiles near which the cuts lie. The first and the last lie beyond all rows."""
@@ -100,6 +102,19 @@ class Reference(Section):
     classes: Annotated[Tensor, "C"] | None = None
     """How many rows had each class as the likeliest."""
     table: TableModel | None = None
+    dependence: Mapping[str, Annotated[Tensor, "2 S"]] = field(default_factory=dict)
+    """By kind, the variance of each statistic's series, and how many of its rows were worth one."""
+    error: float | None = None
+    """The mean of the rows' `errors`."""
+
+    def cuts_of(self, kind: str) -> np.ndarray:
+        """Return (S, Q). The kind "classes" has one statistic, which is `scattered` between 0 and 1."""
+        return np.full((1, 1), 0.5) if kind == "classes" else self.counts[kind].cuts.numpy()
+
+    def dependence_of(self, kind: str) -> np.ndarray:
+        """Return (2, S) of `dependence`. What was not measured has no variance and a τ of 1."""
+        unknown = np.repeat([[0.0], [1.0]], len(self.cuts_of(kind)), axis=1)
+        return np.asarray(self.dependence.get(kind, unknown))
 
     @property
     def is_whole(self) -> bool:
@@ -109,35 +124,109 @@ class Reference(Section):
 
 def fit_reference(held_out: HeldOut) -> HeldOut:
     """Count the held-out rows' answers. Without targets, an earlier count of the loss stays."""
-    likelihood, (rows, targets, examples, *_) = held_out.state.fitted.likelihood, held_out.answers
-    sets, shaped = [fold.rows for fold in held_out.reading.folds], _SHAPED[held_out.reading.shaped]
-    # Of several fits only the first serves, so only the rows that were held out from it speak for its signals.
-    signals = rows.signals if shaped else rows.signals[: sets[0].size]
-    novelty = rows.novelty if examples.example_novelty is None else examples.example_novelty
+    likelihood, (rows, targets, *_) = held_out.state.fitted.likelihood, held_out.answers
+    shaped, statistics = _SHAPED[held_out.reading.shaped], _statistics(held_out)
     counts = {
-        "novelty": ExceedanceCounts.of(surprisals(novelty[:, None])),
-        "signals": ExceedanceCounts.of(surprisals(signals)),
-        "outputs": ExceedanceCounts.of(outputs(likelihood, rows.logit_summary)),
+        kind: ExceedanceCounts.of(own.values, exact=kind == "columns")
+        for kind, own in statistics.items()
+        if kind != "classes"
     }
-    if examples.peaks is not None:
-        counts["peaks"] = ExceedanceCounts.of(examples.peaks if shaped else examples.peaks[: len(sets[0].lengths)])
-
-    if targets is not None:
-        found = losses(likelihood, rows.logit_summary, rows.labels, targets)
-        is_right_or_wrong = likelihood.coupled or likelihood.clusters(targets.shape[1]) > 1
-        halves = found.new_full((2, 1), 0.5)
-        counts["loss"] = ExceedanceCounts.at(halves, found) if is_right_or_wrong else ExceedanceCounts.of(found)
-    elif (earlier := held_out.earlier.section(Reference)) and "loss" in earlier.counts:
-        counts["loss"] = earlier.counts["loss"]
-        shaped = (*shaped, "loss") if "loss" in earlier.shaped else shaped
-
-    table = classes = None
-    if held_out.state.applied.columns:
-        cells = torch.cat([own.columns for own in sets if own.columns is not None])
-        counts["columns"], table = ExceedanceCounts.of(cells, exact=True), TableModel.of(cells)
-    if likelihood.coupled and likelihood.dense:
+    if targets is not None and (likelihood.coupled or likelihood.clusters(targets.shape[1]) > 1):  # Right or wrong.
+        counts["loss"] = ExceedanceCounts.at(torch.full((2, 1), 0.5).double(), statistics["loss"].values)
+    table = TableModel.of(statistics["columns"].values) if "columns" in statistics else None
+    classes = None
+    if "classes" in statistics:
         classes = rows.logit_summary[:, 0].long().bincount(minlength=held_out.state.first_head.outputs).double()
-    return held_out.with_section(Reference(counts, shaped, classes, table))
+
+    found = Reference(counts, shaped, classes, table)
+    dependence = {kind: own.dependence(kind, found.cuts_of(kind)) for kind, own in statistics.items()}
+    error = None
+    if targets is not None:
+        error = float(errors(likelihood, rows.logit_summary, rows.labels, targets).nanmean())
+    elif (earlier := held_out.earlier.section(Reference)) and "loss" in earlier.counts:
+        counts["loss"], error = earlier.counts["loss"], earlier.error
+        dependence["loss"] = torch.from_numpy(earlier.dependence_of("loss"))
+        shaped = (*shaped, "loss") if "loss" in earlier.shaped else shaped
+    return held_out.with_section(Reference(counts, shaped, classes, table, dependence, error))
+
+
+class _Statistics(NamedTuple):
+    """The held-out rows' (rows, S) statistics of one kind."""
+
+    values: Tensor
+    order: Tensor | None
+    """The indices that put them as the rows came, or None if their order says nothing of a stream's."""
+    classes: Tensor | None = None
+    """Each row's class, if they came sorted by it. That is how files are listed, and not how a stream comes."""
+
+    def dependence(self, kind: str, cuts: np.ndarray) -> Tensor:
+        """Return (2, S): the variance of each series, and its τ."""
+        series, found = as_series(scattered(kind, self.values), cuts), Dependence(len(cuts))
+        variance = series.var(0)
+        for rows in (
+            () if self.classes is None else (self.classes.numpy() == own for own in self.classes.unique().numpy())
+        ):
+            series[rows] -= series[rows].mean(0)
+        if self.order is not None:
+            found.add(series[self.order.numpy()])
+        return torch.from_numpy(np.stack([variance, found.of_held_out()]))
+
+
+def _statistics(held_out: HeldOut) -> dict[str, _Statistics]:
+    likelihood, (rows, targets, examples, _, order) = held_out.state.fitted.likelihood, held_out.answers
+    sets, is_shaped = [fold.rows for fold in held_out.reading.folds], held_out.reading.shaped != "nothing"
+
+    def of_rows(values: Tensor, order: Tensor = order, targets: Tensor | None = targets) -> _Statistics:
+        if held_out.state.first_head.position_axes > 1:  # A stream shows one position of each example.
+            return _Statistics(values, None)
+        order, count = order[order < len(values)], len(values)
+        return _Statistics(
+            values, order, _sorted_classes(likelihood, None if targets is None else targets[:count], order)
+        )
+
+    # Of several fits only the first serves, so only the rows that were held out from it speak for its signals.
+    found = {
+        "novelty": of_rows(surprisals(rows.novelty[:, None])),
+        "signals": of_rows(surprisals(rows.signals if is_shaped else rows.signals[: sets[0].size])),
+        "outputs": of_rows(outputs(likelihood, rows.logit_summary)),
+    }
+    if (novelty := examples.example_novelty) is not None:
+        found["novelty"] = _Statistics(surprisals(novelty[:, None]), torch.arange(len(novelty)))
+    if examples.peaks is not None:
+        peaks = examples.peaks if is_shaped else examples.peaks[: len(sets[0].lengths)]
+        found["peaks"] = _Statistics(peaks, torch.arange(len(peaks)))
+    if targets is not None:
+        found["loss"] = of_rows(losses(likelihood, rows.logit_summary, rows.labels, targets))
+    if held_out.state.applied.columns:
+        cells = torch.cat([own.columns[own.places.argsort(stable=True)] for own in sets if own.columns is not None])
+        found["columns"] = of_rows(
+            cells,
+            torch.arange(len(cells)),
+            None if targets is None else targets[order] if len(order) == len(cells) else None,
+        )
+    if likelihood.coupled and likelihood.dense:
+        found["classes"] = of_rows(rows.logit_summary[:, :1])
+    return found
+
+
+def _sorted_classes(likelihood: Likelihood, targets: Tensor | None, order: Tensor) -> Tensor | None:
+    if targets is None or not likelihood.discrete:
+        return None
+    classes = targets.argmax(1) if likelihood.coupled else (targets[:, 0] > 0.5).long()
+    return classes if len(classes[order].unique_consecutive()) == len(classes.unique()) else None
+
+
+def scattered(kind: str, values: Tensor) -> np.ndarray:
+    """Return statistics as an array. The numbers of classes are spread evenly between 0 and 1, whatever their order."""
+    found = values.cpu().double().numpy()
+    return found * (5**0.5 - 1) / 2 % 1 if kind == "classes" else found
+
+
+def errors(likelihood: Likelihood, summaries: Tensor, labels: Tensor | None, targets: Tensor) -> Tensor:
+    """Return (B,): the share of wrong answers among the `labels` that are served, or else the mean squared error."""
+    if labels is None:
+        return likelihood.errors(summaries.double(), targets.double()).nanmean(1)
+    return losses(likelihood, summaries, labels, targets)[:, SERVED]
 
 
 def outputs(likelihood: Likelihood, summaries: Tensor) -> Tensor:
