@@ -4,11 +4,12 @@ import numpy as np
 
 _SIZES = 2 ** np.arange(9)
 """The lengths of the stretches whose means are compared."""
-_FLUKE = 1e-4
-_SHORT, _NARROW, _ALL_SHORT = 0.8, 0.25, 0.6
+_FLUKE, _ENOUGH = 1e-4, 8
+_WANDERS = 2.5
+_SHORT, _NARROW = 0.7, 0.25
 """Squared steps between neighbours, as a share of those between held-out rows that are picked at random."""
-_FEW, _LONGEST_BURST = 32, 256
-_UNMEASURED = 2**14
+_FEW, LONGEST_BURST = 32, 256
+_UNMEASURED = 2**16
 """Over n rows, dependence that the held-out rows did not show is taken to last for this many, divided by n."""
 
 
@@ -40,43 +41,59 @@ class Dependence:
             means = (means[:-1:2] + means[1::2]) / 2
             means = np.where(np.isnan(means), self.last[level], means)
 
-    def of_held_out(self) -> np.ndarray:
-        """Return (S,) τ, where it is clearly above 1."""
-        return np.where(self._clear().any(0), self._estimate(), 1)
+    def is_clear(self) -> np.ndarray:
+        """Return (S,): which series are dependent beyond doubt, on any scale."""
+        return self._exceeds().any(0)
 
-    def of_stream(self, variance: np.ndarray, held_out: np.ndarray, is_column: np.ndarray) -> np.ndarray:
+    def of_held_out(self, suspected: bool) -> np.ndarray:
+        """Return (S,) τ. Dependence is `suspected` if other series of the same rows have it."""
+        return np.where(self._counts(self.is_clear(), suspected), _tau(self._allan(), 0), 1)
+
+    def of_stream(self, variance: np.ndarray, held_out: np.ndarray) -> np.ndarray:
         """Return (S,) τ, given the held-out rows' `variance` and τ. A drift of independent rows must leave it at 1."""
-        allan, clear, rows = self._allan(), self._clear(), int(self.rows)
-        steps, moved = _ratio(allan[0], variance), allan[0] > 0
-        may_wander = (rows < _FEW) | (allan[1:4].mean(0) > 2 * allan[0])
-        shown = clear[:2].any(0) | (steps < _SHORT) & clear.any(0) | (steps < _NARROW) & may_wander & moved
-        inputs = steps[moved & (is_column | ~is_column.any())]
-        if rows < _LONGEST_BURST and (not len(inputs) or np.median(inputs) < _ALL_SHORT):
-            shown[:] = True
+        allan, exceeds = self._allan(), self._exceeds()
+        shown = exceeds[:2].any(0) | (allan[0] < _SHORT * variance) & exceeds.any(0) | (held_out > 1)
+        found = _tau(allan * (self.steps[:, None] >= _ENOUGH), variance)
+        return np.maximum(np.where(self._counts(shown, shown.any()), found, 1), held_out)
 
-        is_new = shown & (held_out == 1)
-        found = np.maximum(np.where(shown, self._estimate(), 1), held_out)
-        found = np.maximum(found, is_new * (1 - steps) * _UNMEASURED / max(rows, 1))
-        # What has not moved cannot show its own. And any column may carry its own into what the models make of it.
-        typical = np.median(found[moved]) if moved.any() else 1
-        found = np.where(moved, found, np.maximum(found, typical))
-        return np.where(is_column, found, np.maximum(found, found[is_new & is_column].max(initial=1)))
+    def feared(self, variance: np.ndarray, held_out: np.ndarray, is_column: np.ndarray) -> np.ndarray:
+        """Return (S,): the τ that a young stream may yet turn out to have, where the held-out rows showed none.
+
+        That is feared of a series that has shown some, and of a column that creeps. It is feared of all if the
+        typical input has shown some or takes short steps. At first that may be one burst, and later it must wander.
+        """
+        allan, rows, shown = self._allan(), int(self.rows), self.of_stream(variance, held_out) > 1
+        steps, moved, is_young = _ratio(allan[0], variance), allan[0] > 0, rows < LONGEST_BURST
+        found = np.minimum((1 - steps) * _UNMEASURED / max(rows, 1), np.inf if is_young else 2 * _tau(allan, variance))
+        wanders = _ratio(allan[self.steps >= 3].max(0, initial=0), allan[0]) > _WANDERS
+        creeps = is_column & moved & (steps < _NARROW) & (wanders | (rows < _FEW))
+        is_slow = (shown | (steps < _SHORT) & (wanders | is_young)) & (held_out == 1)
+        inputs = moved & (is_column | ~is_column.any()) & (np.arange(len(moved)) % 2 == 0)
+        if not inputs.any():
+            return found * is_young
+        typical = np.median(found[inputs & is_slow]) if is_slow[inputs].mean() >= 0.5 else 1
+        return np.maximum(found * (shown | creeps) * (held_out == 1), typical)
 
     def _allan(self) -> np.ndarray:
         return self.squares * (_SIZES / 2 / self.steps.clip(min=1))[:, None]
 
-    def _clear(self) -> np.ndarray:
-        """Return (sizes − 1, S): where means vary far more than the steps between single rows can explain."""
+    def _exceeds(self, fluke: float = _FLUKE, margin: float = 1) -> np.ndarray:
+        """Return (sizes − 1, S): where means vary more than the steps between single rows can explain."""
         from scipy.special import chdtri
 
         allan, freedom = self._allan(), 2 / 3 * self.steps[1:, None].clip(min=1)
-        return allan[1:] > allan[0] * (1 + chdtri(freedom, _FLUKE) / freedom)
+        return allan[1:] > allan[0] * (margin + chdtri(freedom, fluke) / freedom)
 
-    def _estimate(self) -> np.ndarray:
-        """Take the larger of b Var(means of b) / Var, and of (1 + r) / (1 − r) for neighbours with the correlation r."""
-        allan = self._allan()
-        variance = (allan / _SIZES[:, None]).sum(0) / 2
-        return np.maximum(_ratio(allan.max(0), variance), _ratio(2 * variance, allan[0]) - 1).clip(min=1)
+    def _counts(self, shown: np.ndarray, suspected: bool) -> np.ndarray:
+        """Where dependence is `suspected`, a series needs less proof of it."""
+        return shown | suspected & self._exceeds(0.01, margin=0).any(0)
+
+
+def _tau(allan: np.ndarray, least_variance: np.ndarray | int) -> np.ndarray:
+    """Take the larger of b Var(means of b) / Var, and of (1 + r) / (1 − r) for neighbours with the correlation r."""
+    variance = (allan / _SIZES[:, None]).sum(0) / 2
+    by_steps = _ratio(2 * np.maximum(variance, least_variance), allan[0]) - 1
+    return np.maximum(_ratio(allan.max(0), variance), by_steps).clip(min=1)
 
 
 def without_single_rows(last: np.ndarray) -> np.ndarray:
@@ -89,9 +106,13 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 
 
 def as_series(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """Bring (rows, S) statistics to the scale of their (S, Q) cuts, and tame their tails. NaN becomes a low value."""
+    """Bring (rows, S) statistics to the scale of their (S, Q) cuts, and tame their tails. NaN becomes a low value.
+
+    Return twice as many series: each one's values and then their sizes, since calm and wild spells are dependence too.
+    """
     middle, spread = cuts[:, cuts.shape[1] // 2], _spread(cuts)
-    return np.arcsinh(np.nan_to_num((values - middle) / spread, nan=-1).clip(-1e3, 1e3))
+    series = np.arcsinh(np.nan_to_num((values - middle) / spread, nan=-1).clip(-1e3, 1e3))
+    return np.stack([series, abs(series)], axis=2).reshape(len(values), 2 * len(cuts))
 
 
 def _spread(cuts: np.ndarray) -> np.ndarray:
@@ -99,9 +120,9 @@ def _spread(cuts: np.ndarray) -> np.ndarray:
     return np.where(inner > 0, inner, np.where(whole > 0, whole, 1))
 
 
-def far_ends(cuts: np.ndarray) -> np.ndarray:
-    """Return (2, S): bounds that ordinary values hardly ever pass. The longer their tails, the further these lie."""
+def remoteness(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """Return how many times further from the middle values lie than any held-out one, and less if its tails are long."""
     middle = cuts[:, cuts.shape[1] // 2]
     reach = np.maximum(cuts[:, -1] - middle, middle - cuts[:, 0])
-    reach = reach * (2 * reach / _spread(cuts)).clip(2.5, 20) if cuts.shape[1] > 1 else reach + np.inf
-    return np.stack([middle - reach, middle + reach])
+    reach = reach * (0.8 * reach / _spread(cuts)).clip(1, 10)
+    return np.nan_to_num(abs(values - middle)).clip(max=1e100) / reach.clip(min=1e-100)

@@ -38,7 +38,7 @@ class Discount(NamedTuple):
 
     taus: np.ndarray
     """(M,): how many rows are worth one."""
-    bounds: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    bounds: Callable[[tuple[np.ndarray, np.ndarray]], np.ndarray]
     """Maps sides and indicators to the bounds that so many times fewer held-out rows would give."""
 
 
@@ -128,7 +128,7 @@ class EProcess:
         sides, kinds, places = at = np.nonzero(among & (discount.taus > 1))
         taus, alternatives, learnt = discount.taus[places], _ALTERNATIVES[kinds, 0], self.learnt[:, :, places]
         own = upper_bound(self.learnt[:, sides, places] / taus, learnt.sum(1) / taus, self._risks[sides, places])
-        bounds = np.minimum(discount.bounds(sides, places), own.min(0))
+        bounds = np.minimum(discount.bounds((sides, places)), own.min(0))
         gains = self.hits[at] * _slope(alternatives, bounds) + self.played[at] * np.log1p(-alternatives)
         best = self.best.copy()
         best[at] = np.minimum(best[at], self._stakes()[at] + gains / taus)

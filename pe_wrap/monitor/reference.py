@@ -108,12 +108,12 @@ class Reference(Section):
     """The mean of the rows' `errors`."""
 
     def cuts_of(self, kind: str) -> np.ndarray:
-        """Return (S, Q). The kind "classes" has one statistic, which is `scattered` between 0 and 1."""
+        """Return (S, Q). The kind "classes" has one statistic, which `as_array` puts between 0 and 1."""
         return np.full((1, 1), 0.5) if kind == "classes" else self.counts[kind].cuts.numpy()
 
     def dependence_of(self, kind: str) -> np.ndarray:
         """Return (2, S) of `dependence`. What was not measured has no variance and a τ of 1."""
-        unknown = np.repeat([[0.0], [1.0]], len(self.cuts_of(kind)), axis=1)
+        unknown = np.repeat([[0.0], [1.0]], 2 * len(self.cuts_of(kind)), axis=1)
         return np.asarray(self.dependence.get(kind, unknown))
 
     @property
@@ -139,7 +139,12 @@ def fit_reference(held_out: HeldOut) -> HeldOut:
         classes = rows.logit_summary[:, 0].long().bincount(minlength=held_out.state.first_head.outputs).double()
 
     found = Reference(counts, shaped, classes, table)
-    dependence = {kind: own.dependence(kind, found.cuts_of(kind)) for kind, own in statistics.items()}
+    measured = {kind: own.measured(kind, found.cuts_of(kind)) for kind, own in statistics.items()}
+    suspected = any(own.is_clear().any() for _, own in measured.values())
+    dependence = {
+        kind: torch.from_numpy(np.stack([variance, own.of_held_out(suspected)]))
+        for kind, (variance, own) in measured.items()
+    }
     error = None
     if targets is not None:
         error = float(errors(likelihood, rows.logit_summary, rows.labels, targets).nanmean())
@@ -159,17 +164,16 @@ class _Statistics(NamedTuple):
     classes: Tensor | None = None
     """Each row's class, if they came sorted by it. That is how files are listed, and not how a stream comes."""
 
-    def dependence(self, kind: str, cuts: np.ndarray) -> Tensor:
-        """Return (2, S): the variance of each series, and its τ."""
-        series, found = as_series(scattered(kind, self.values), cuts), Dependence(len(cuts))
+    def measured(self, kind: str, cuts: np.ndarray) -> tuple[np.ndarray, Dependence]:
+        """Return the variance of each of their series, and its dependence."""
+        series, found = as_series(as_array(kind, self.values), cuts), Dependence(2 * len(cuts))
         variance = series.var(0)
-        for rows in (
-            () if self.classes is None else (self.classes.numpy() == own for own in self.classes.unique().numpy())
-        ):
-            series[rows] -= series[rows].mean(0)
+        if self.classes is not None:
+            for own in self.classes.unique():
+                series[self.classes == own] -= series[self.classes == own].mean(0)
         if self.order is not None:
             found.add(series[self.order.numpy()])
-        return torch.from_numpy(np.stack([variance, found.of_held_out()]))
+        return variance, found
 
 
 def _statistics(held_out: HeldOut) -> dict[str, _Statistics]:
@@ -216,7 +220,7 @@ def _sorted_classes(likelihood: Likelihood, targets: Tensor | None, order: Tenso
     return classes if len(classes[order].unique_consecutive()) == len(classes.unique()) else None
 
 
-def scattered(kind: str, values: Tensor) -> np.ndarray:
+def as_array(kind: str, values: Tensor) -> np.ndarray:
     """Return statistics as an array. The numbers of classes are spread evenly between 0 and 1, whatever their order."""
     found = values.cpu().double().numpy()
     return found * (5**0.5 - 1) / 2 % 1 if kind == "classes" else found

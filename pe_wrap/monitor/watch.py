@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .dependence import Dependence, as_series, far_ends
+from .dependence import LONGEST_BURST, Dependence, as_series, remoteness
 from .e_process import BLOCK, Discount, EProcess, Finding
 from .indicators import Indicators
-from .reference import scattered
+from .reference import as_array
 
-_SATURATED = 16.0
-"""The surprisal from which a rank is too high for float32."""
+_IN_UNITS = ("columns", "outputs")
+"""The kinds whose values can lie far beyond the held-out ones. The others are ranks, classes or losses."""
 
 
 class Observed(NamedTuple):
@@ -21,35 +21,33 @@ class Observed(NamedTuple):
 
     indicators: np.ndarray
     series: np.ndarray
-    is_far: np.ndarray
+    remoteness: np.ndarray
 
 
 class Watch:
-    """Bets as though rows were independent, and accepts a win only if it survives their dependence."""
+    """Bets as though rows were independent, and accepts a win only if it survives their dependence. S statistics.
 
-    STATE = ("far",)
+    `farthest` is (S,): the `remoteness` of the latest block, in steps so coarse that it tells of no row.
+    """
+
+    STATE = ("farthest",)
 
     def __init__(self, indicators: Indicators, false_alarm: float) -> None:
         reference, self.indicators = indicators.reference, indicators
         self.bets, self._false_alarm = indicators.e_process(false_alarm), false_alarm
         # Whether rows are near-copies shows in what the models make of them, also if only their labels are watched.
-        kinds = dict.fromkeys(
-            [*indicators.cuts, *(kind for kind in ("signals", "outputs") if kind in reference.counts)]
-        )
-        cuts = {kind: reference.cuts_of(kind) for kind in kinds}
-        self._cuts, names = cuts, [(kind, index) for kind, own in cuts.items() for index in range(len(own))]
-        self._held_out = np.hstack([reference.dependence_of(kind) for kind in cuts])
-        self._is_column = np.array([kind == "columns" for kind, _ in names])
-        self._ends = np.hstack([far_ends(own) for own in cuts.values()])
-        self._ends[1, [kind in ("novelty", "signals") for kind, _ in names]] = _SATURATED
+        companions = [kind for kind in ("signals", "outputs") if kind in reference.counts]
+        self._cuts = {kind: reference.cuts_of(kind) for kind in [*indicators.cuts, *companions]}
+        names = [(kind, index) for kind, cuts in self._cuts.items() for index in range(len(cuts))]
+        self._kinds, self._held_out = np.array(names)[:, 0], np.hstack(list(map(reference.dependence_of, self._cuts)))
+        self.dependence, self.farthest = Dependence(2 * len(names)), np.zeros(len(names))
 
         places, listed = {name: place for place, name in enumerate(names)}, indicators.indicators
-        self._series = np.array([places[own.kind, 0 if own.kind == "classes" else own.statistic] for own in listed])
+        self._statistics = np.array([places[own.kind, own.statistic * (own.kind != "classes")] for own in listed])
         self._is_new_gap = np.array([np.isnan(own.cut) and not own.ordinary for own in listed])
         self._is_end = np.array(
-            [own.kind != "classes" and own.cut in cuts[own.kind][own.statistic, [0, -1]] for own in listed]
+            [own.kind in _IN_UNITS and own.cut in self._cuts[own.kind][own.statistic, [0, -1]] for own in listed]
         )
-        self.dependence, self.far = Dependence(len(names)), np.full(len(names), -np.inf)
 
     def __copy__(self) -> "Watch":
         twin = object.__new__(Watch)
@@ -58,15 +56,16 @@ class Watch:
 
     def read(self, values: Mapping[str, Tensor]) -> Observed:
         """Take each kind's (rows, S) statistics."""
-        own = {kind: scattered(kind, values[kind][:, : len(cuts)]) for kind, cuts in self._cuts.items()}
-        series = np.hstack([as_series(own[kind], cuts) for kind, cuts in self._cuts.items()])
-        joined = np.hstack(list(own.values()))
-        return Observed(self.indicators.of(values), series, (joined < self._ends[0]) | (joined > self._ends[1]))
+        pairs = [(as_array(kind, values[kind][:, : len(cuts)]), cuts) for kind, cuts in self._cuts.items()]
+        series, far = (np.hstack([function(*pair) for pair in pairs]) for function in (as_series, remoteness))
+        return Observed(self.indicators.of(values), series, np.floor(4 * far.clip(1, 100)) / 4)
 
     def add(self, rows: Observed, block: slice, clock: int, has_alarm: bool) -> int | None:
         """Take some rows that do not reach beyond a block. If they raise the alarm, return the date of its bet."""
-        self.dependence.add(rows.series[block])
-        self.far[rows.is_far[block].any(0)] = self.bets.rows // BLOCK
+        # A lasting fault would come to pass for dependence. Labels go on, for the interval of the error.
+        if not has_alarm or self.dependence.rows < LONGEST_BURST or "loss" in self._cuts:
+            self.dependence.add(rows.series[block])
+        self.farthest = np.maximum(rows.remoteness[block].max(0), self.farthest if self.bets.rows % BLOCK else 0)
         if self.bets.add(rows.indicators[block], clock, learning=not has_alarm) and not has_alarm:
             return self.bets.confirm(self._discount())
         return None
@@ -76,14 +75,20 @@ class Watch:
         return self.bets.findings(least, self._discount())
 
     def taus(self) -> np.ndarray:
-        """Return (S,): how many rows are worth one. The statistics of the first kind that is watched come first."""
-        return self.dependence.of_stream(*self._held_out, self._is_column)
+        """Return (S,): how many rows are worth one, as far as that has been measured."""
+        return self.dependence.of_stream(*self._held_out).reshape(-1, 2).max(1)
 
     def _discount(self) -> Discount:
-        """No dependence explains a gap where held-out rows had none, or a value that lies far beyond them all."""
-        is_far = self.far >= self.bets.rows // BLOCK - 1
-        is_plain = self._is_new_gap | self._is_end & is_far[self._series]
-        taus = np.where(is_plain, 1, self.taus()[self._series])
-        return Discount(
-            taus, lambda sides, places: self.indicators.bounds(self._false_alarm, (sides, places), taus[places])
-        )
+        measured, is_column = self.taus(), self._kinds == "columns"
+        feared = self.dependence.feared(*self._held_out, is_column.repeat(2))
+        taus = np.maximum(measured, feared.reshape(-1, 2).max(1))
+        worth = float(self.indicators.reference.counts["novelty"].rows) / taus.clip(max=measured + 32)
+        # What has not moved cannot show its own. What the models make of a row follows from all of it.
+        moved = self.dependence.squares[0, ::2] > 0
+        taus = np.where(moved, taus, np.maximum(taus, np.median(taus[moved]) if moved.any() else 1))
+        taus = np.where(is_column | (self._kinds == "loss"), taus, taus.max())
+
+        # No dependence explains a gap where held-out rows had none, or a value that lies far beyond them all.
+        is_far = self.farthest > 1.25 + 6 / np.sqrt(worth)
+        taus = np.where(self._is_new_gap | self._is_end & is_far[self._statistics], 1, taus[self._statistics])
+        return Discount(taus, lambda at: self.indicators.bounds(self._false_alarm, at, taus[at[1]]))
