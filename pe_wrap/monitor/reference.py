@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -161,7 +162,7 @@ class _Statistics(NamedTuple):
     values: Tensor
     order: Tensor | None
     """The indices that put them as the rows came, or None if their order says nothing of a stream's."""
-    classes: Tensor | None = None
+    classes: np.ndarray | None = None
     """Each row's class, if they came sorted by it. That is how files are listed, and not how a stream comes."""
 
     def measured(self, kind: str, cuts: np.ndarray) -> tuple[np.ndarray, Dependence]:
@@ -169,7 +170,7 @@ class _Statistics(NamedTuple):
         series, found = as_series(as_array(kind, self.values), cuts), Dependence(2 * len(cuts))
         variance = series.var(0)
         if self.classes is not None:
-            for own in self.classes.unique():
+            for own in np.unique(self.classes):
                 series[self.classes == own] -= series[self.classes == own].mean(0)
         if self.order is not None:
             found.add(series[self.order.numpy()])
@@ -179,45 +180,41 @@ class _Statistics(NamedTuple):
 def _statistics(held_out: HeldOut) -> dict[str, _Statistics]:
     likelihood, (rows, targets, examples, _, order) = held_out.state.fitted.likelihood, held_out.answers
     sets, is_shaped = [fold.rows for fold in held_out.reading.folds], held_out.reading.shaped != "nothing"
-
-    def of_rows(values: Tensor, order: Tensor = order, targets: Tensor | None = targets) -> _Statistics:
-        if held_out.state.first_head.position_axes > 1:  # A stream shows one position of each example.
-            return _Statistics(values, None)
-        order, count = order[order < len(values)], len(values)
-        return _Statistics(
-            values, order, _sorted_classes(likelihood, None if targets is None else targets[:count], order)
-        )
-
     # Of several fits only the first serves, so only the rows that were held out from it speak for its signals.
-    found = {
-        "novelty": of_rows(surprisals(rows.novelty[:, None])),
-        "signals": of_rows(surprisals(rows.signals if is_shaped else rows.signals[: sets[0].size])),
-        "outputs": of_rows(outputs(likelihood, rows.logit_summary)),
+    of_rows = {
+        "novelty": surprisals(rows.novelty[:, None]),
+        "signals": surprisals(rows.signals if is_shaped else rows.signals[: sets[0].size]),
+        "outputs": outputs(likelihood, rows.logit_summary),
     }
+    if targets is not None:
+        of_rows["loss"] = losses(likelihood, rows.logit_summary, rows.labels, targets)
+    if likelihood.coupled and likelihood.dense:
+        of_rows["classes"] = rows.logit_summary[:, :1]
+    if held_out.state.first_head.position_axes > 1:  # A stream shows one position of each example.
+        found = {kind: _Statistics(values, None) for kind, values in of_rows.items()}
+    else:
+        found = {kind: _in_order(likelihood, own, targets, order[order < len(own)]) for kind, own in of_rows.items()}
+
     if (novelty := examples.example_novelty) is not None:
         found["novelty"] = _Statistics(surprisals(novelty[:, None]), torch.arange(len(novelty)))
     if examples.peaks is not None:
         peaks = examples.peaks if is_shaped else examples.peaks[: len(sets[0].lengths)]
         found["peaks"] = _Statistics(peaks, torch.arange(len(peaks)))
-    if targets is not None:
-        found["loss"] = of_rows(losses(likelihood, rows.logit_summary, rows.labels, targets))
     if held_out.state.applied.columns:
-        cells = torch.cat([own.columns[own.places.argsort(stable=True)] for own in sets if own.columns is not None])
-        found["columns"] = of_rows(
-            cells,
-            torch.arange(len(cells)),
-            None if targets is None else targets[order] if len(order) == len(cells) else None,
-        )
-    if likelihood.coupled and likelihood.dense:
-        found["classes"] = of_rows(rows.logit_summary[:, :1])
+        cells = torch.cat([own.columns for own in sets if own.columns is not None])
+        labels = [own.targets.cpu() for own in sets if own.targets is not None]
+        starts = accumulate((own.size for own in sets), initial=0)
+        order = torch.cat([start + own.places.argsort(stable=True) for start, own in zip(starts, sets, strict=False)])
+        found["columns"] = _in_order(likelihood, cells, torch.cat(labels) if labels else None, order)
     return found
 
 
-def _sorted_classes(likelihood: Likelihood, targets: Tensor | None, order: Tensor) -> Tensor | None:
+def _in_order(likelihood: Likelihood, values: Tensor, targets: Tensor | None, order: Tensor) -> _Statistics:
     if targets is None or not likelihood.discrete:
-        return None
-    classes = targets.argmax(1) if likelihood.coupled else (targets[:, 0] > 0.5).long()
-    return classes if len(classes[order].unique_consecutive()) == len(classes.unique()) else None
+        return _Statistics(values, order)
+    classes = (targets.argmax(1) if likelihood.coupled else targets[:, 0] > 0.5)[: len(values)]
+    is_sorted = len(classes[order].unique_consecutive()) == len(classes.unique())
+    return _Statistics(values, order, classes.numpy() if is_sorted else None)
 
 
 def as_array(kind: str, values: Tensor) -> np.ndarray:

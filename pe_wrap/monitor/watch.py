@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .dependence import LONGEST_BURST, Dependence, as_series, remoteness
@@ -35,8 +36,8 @@ class Watch:
     def __init__(self, indicators: Indicators, false_alarm: float) -> None:
         reference, self.indicators = indicators.reference, indicators
         self.bets, self._false_alarm = indicators.e_process(false_alarm), false_alarm
-        # Whether rows are near-copies shows in what the models make of them, also if only their labels are watched.
-        companions = [kind for kind in ("signals", "outputs") if kind in reference.counts]
+        # These show whether rows are near-copies, also if only their labels are watched.
+        companions = [kind for kind in ("signals", *_IN_UNITS) if kind in reference.counts]
         self._cuts = {kind: reference.cuts_of(kind) for kind in [*indicators.cuts, *companions]}
         names = [(kind, index) for kind, cuts in self._cuts.items() for index in range(len(cuts))]
         self._kinds, self._held_out = np.array(names)[:, 0], np.hstack(list(map(reference.dependence_of, self._cuts)))
@@ -55,8 +56,9 @@ class Watch:
         return twin
 
     def read(self, values: Mapping[str, Tensor]) -> Observed:
-        """Take each kind's (rows, S) statistics."""
-        pairs = [(as_array(kind, values[kind][:, : len(cuts)]), cuts) for kind, cuts in self._cuts.items()]
+        """Take each kind's (rows, S) statistics. Columns that are not watched may be absent."""
+        absent = torch.full((len(values["novelty"]), len(self._kinds)), torch.nan)
+        pairs = [(as_array(kind, values.get(kind, absent)[:, : len(cuts)]), cuts) for kind, cuts in self._cuts.items()]
         series, far = (np.hstack([function(*pair) for pair in pairs]) for function in (as_series, remoteness))
         return Observed(self.indicators.of(values), series, np.floor(4 * far.clip(1, 100)) / 4)
 
@@ -84,7 +86,7 @@ class Watch:
         taus = np.maximum(measured, feared.reshape(-1, 2).max(1))
         worth = float(self.indicators.reference.counts["novelty"].rows) / taus.clip(max=measured + 32)
         # What has not moved cannot show its own. What the models make of a row follows from all of it.
-        moved = self.dependence.squares[0, ::2] > 0
+        moved = self.dependence.moved[::2]
         taus = np.where(moved, taus, np.maximum(taus, np.median(taus[moved]) if moved.any() else 1))
         taus = np.where(is_column | (self._kinds == "loss"), taus, taus.max())
 
