@@ -170,8 +170,8 @@ def _real(store: Store) -> None:
             harm = Monitor(pe, watch=("loss",))
             alarms = [Monitor(pe).update(stream[0]).alarm, Monitor(shuffled).update(stream[0]).alarm]
             alarms.append(harm.update_labels(out := pe.predict(stream[0]), stream[1]).alarm)
-            risen = float((out.labels != stream[1]).double().mean()) > harm.error.held_out + 0.1
+            risen = float((out.labels != stream[1]).double().mean()) > harm.error.held_out + 0.05
             counts += [*alarms, harm.error.low > harm.error.held_out, risen]
         rows.append([f"{name}, {watched} rows", *counts])
-    header = ["", "alarms", "with shuffled held-out rows", "of the loss", "`low > held_out`", "error 10 points up"]
+    header = ["", "alarms", "with shuffled held-out rows", "of the loss", "`low > held_out`", "error 5 points up"]
     table(f"Real streams, of {len(starts)} periods", header, rows)

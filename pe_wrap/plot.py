@@ -25,10 +25,11 @@ __all__ = [
     "shift",
     "uncertainty_map",
 ]
+_ABOVE_THE_DATA: dict[str, Any] = {"fontsize": "x-small", "loc": "upper left", "ncols": 2, "frameon": False}
 
 
 def drift(monitor: Monitor, *, ax: Axes | None = None) -> Axes:
-    """Plot the share of a monitor's stream that is flagged, and that shows each of the two leading causes.
+    """Plot the share of a monitor's stream that is flagged, and that shows the leading cause.
 
     Once there are labels, the error gets a panel below, within the room of `ax`. The upper Axes is returned.
     """
@@ -46,26 +47,27 @@ def drift(monitor: Monitor, *, ax: Axes | None = None) -> Axes:
 
 def _draw_shares(course: Course, ax: Axes) -> None:
     edges, flagged, causes, status, *_ = course
-    ax.stairs(flagged, edges, color="C0", baseline=None, label="flagged (ordinarily 5%)", zorder=3)
-    for colour, width, (name, fact, shares) in zip(("C1", "C2"), (2.5, 1), causes, strict=False):
-        label = f"{as_text(name, 20)}: {as_text(fact, 40)}"
-        ax.stairs(shares, edges, color=colour, linewidth=width, baseline=None, label=label)
+    ax.stairs(flagged, edges, color="C0", baseline=None, label="flagged", zorder=3)
+    ax.axhline(0.05, color="0.3", linestyle=":", linewidth=1)
+    for name, fact, shares in causes[:1]:
+        label = f"{as_text(name, 20)}: {as_text(fact.partition(' ')[2], 48)}"  # Without its verb.
+        ax.stairs(shares, edges, color="C1", linewidth=2, baseline=None, label=label)
     if status.since is not None and status.raised_at is not None:
-        ax.axvspan(status.since, status.rows, color="C3", alpha=0.08, linewidth=0)
-        ax.axvline(status.raised_at, color="C3", linewidth=1)
-    ax.set(xlabel="row", ylabel="share of rows", xlim=(0, status.rows), ylim=(-0.03, 1.03), yticks=[0, 0.5, 1])
-    ax.legend(fontsize="x-small", loc="best", edgecolor="none")
+        ax.fill_betweenx([0, 1], status.since, status.rows, color="C3", alpha=0.08, linewidth=0)
+        ax.vlines(status.raised_at, 0, 1, color="C3", linewidth=1)
+    ax.set(xlabel="row", ylabel="share of rows", xlim=(0, status.rows), ylim=(-0.03, 1.35), yticks=[0, 0.5, 1])
+    ax.legend(**_ABOVE_THE_DATA)
 
 
 def _draw_errors(course: Course, ax: Axes) -> None:
     recent, low, high, held_out, rows = np.array(course.errors).T
     edges = np.append(0, rows.cumsum())
-    ax.stairs(recent, edges, color="C4", baseline=None, label="with a 95% interval")
+    ax.stairs(recent, edges, color="C4", baseline=None, label="labelled rows, with a 95% interval")
     ax.stairs(high, edges, baseline=low, fill=True, color="C4", alpha=0.2)
     ax.axhline(held_out[0], color="0.3", linestyle=":", label="held out")
     ax.set(xlabel="labelled row", ylabel="error rate" if course.is_rate else "RMSE", xlim=(0, edges[-1]))
     ax.set_ylim(0, 1.35 * min(high.max(), 3 * recent.max() or np.inf) or 1)
-    ax.legend(fontsize="x-small", loc="upper left", ncols=2, frameon=False)
+    ax.legend(**_ABOVE_THE_DATA)
 
 
 def _split(ax: Axes) -> Axes:

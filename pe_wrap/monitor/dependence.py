@@ -129,7 +129,7 @@ def as_series(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
 
 
 def remoteness(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """Return how many times further from the middle values lie than any held-out one, and less if its tails are long."""
+    """Return how many times further out values lie than any held-out one, or less if those had long tails."""
     middle = cuts[:, cuts.shape[1] // 2]
     reach = np.maximum(cuts[:, -1] - middle, middle - cuts[:, 0])
     reach = reach * (0.8 * reach / _spread(cuts)).clip(1, 10)

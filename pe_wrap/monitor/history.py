@@ -65,7 +65,7 @@ class Error(NamedTuple):
 def error_of(sums: np.ndarray, tau: float, held_out: float, is_rate: bool) -> Error:
     """Sum up (stretches, 3) numbers of examples, numbers of answers, and sums of mistakes or of squared errors.
 
-    The rows are worth fewer independent ones: by the factor `tau`, or by the scatter of their batches if that is more.
+    So many rows are worth one as `tau` says, or as the steps between their batches say if that is more.
     """
     from scipy.stats import beta, chi2
 
@@ -73,8 +73,8 @@ def error_of(sums: np.ndarray, tau: float, held_out: float, is_rate: bool) -> Er
     rows, answers, total = sums.sum(0)
     mean, worth = total / answers, rows / tau
     batches = np.array([own.sum(0) for own in np.array_split(sums, min(len(sums), _BATCHES))])
-    scatter = np.square(batches[:, 2] - mean * batches[:, 1]).sum() / answers**2
-    if scatter > 0 and len(batches) > 1:
+    scatter = np.square(np.diff(batches[:, 2] - mean * batches[:, 1])).sum() / 2 / answers**2
+    if scatter > 0:
         worth = min(worth, (mean * (1 - mean) if is_rate else 2 * mean**2) / scatter * (1 - 1 / len(batches)))
     worth = max(worth, 1)
     if not is_rate:

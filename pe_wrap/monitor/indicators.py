@@ -220,12 +220,14 @@ def statistics_of_labels(parts: Parts, out: Prediction, targets: Any, seen: int)
         raise ValueError(
             f"In update_labels, {error}. If only some rows have labels, pass the prediction of those, as out[rows]."
         ) from None
-    summaries, labels = summaries.flatten(0, -2), out._fields.labels
-    if labels is not None:
-        labels = labels.cpu() if labels.numel() == len(summaries) else layout.rows(labels.cpu(), head.outputs)
-    found = losses(likelihood, summaries, labels, values)
+    summaries, served = (
+        summaries.flatten(0, -2),
+        (out._fields.labels if likelihood.discrete else out._fields.mean).cpu(),
+    )
+    served = served if served.numel() == len(summaries) else layout.rows(served, head.outputs)
+    found = losses(likelihood, summaries, served if likelihood.discrete else None, values)
     known = ~(ignored | summaries[:, -1].isnan() | found[:, 0].isnan()).view(len(out), -1)
-    wrong, kept = errors(likelihood, summaries, labels, values).view(known.shape).where(known, 0), known.any(1)
+    wrong, kept = errors(likelihood, summaries, served, values).view(known.shape).where(known, 0), known.any(1)
     sums = torch.stack([kept.double(), known.sum(1), wrong.sum(1)], dim=1)[kept]
     loss = found.unflatten(0, known.shape)[kept][_one_position(known[kept], seen)]
     return statistics_of_rows(likelihood, out[kept], seen) | {"loss": loss}, sums

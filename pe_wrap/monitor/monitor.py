@@ -139,6 +139,7 @@ class Monitor:
                     history.add(sums.numpy(), seen)
                 for block in _blocks(len(sums), seen):
                     draft._bet(watch, rows, block, max(draft._status.rows - 1, 0))
+                watch.settle()
         return draft._status
 
     @property
@@ -238,6 +239,7 @@ class Monitor:
                 self._runs.add(table[block], self._status.rows)
             self._status = self._status._replace(rows=seen + block.stop)
             self._bet(self._rows, rows, block, self._status.rows - BLOCK)
+        self._rows.settle()
 
     def _bet(self, watch: Watch, rows: Observed, block: slice, clock: int) -> None:
         status = self._status

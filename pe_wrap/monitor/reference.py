@@ -148,7 +148,8 @@ def fit_reference(held_out: HeldOut) -> HeldOut:
     }
     error = None
     if targets is not None:
-        error = float(errors(likelihood, rows.logit_summary, rows.labels, targets).nanmean())
+        served = rows.labels if likelihood.discrete else rows.mean
+        error = float(errors(likelihood, rows.logit_summary, served, targets).nanmean())
     elif (earlier := held_out.earlier.section(Reference)) and "loss" in earlier.counts:
         counts["loss"], error = earlier.counts["loss"], earlier.error
         dependence["loss"] = torch.from_numpy(earlier.dependence_of("loss"))
@@ -223,11 +224,11 @@ def as_array(kind: str, values: Tensor) -> np.ndarray:
     return found * (5**0.5 - 1) / 2 % 1 if kind == "classes" else found
 
 
-def errors(likelihood: Likelihood, summaries: Tensor, labels: Tensor | None, targets: Tensor) -> Tensor:
-    """Return (B,): the share of wrong answers among the `labels` that are served, or else the mean squared error."""
-    if labels is None:
-        return likelihood.errors(summaries.double(), targets.double()).nanmean(1)
-    return losses(likelihood, summaries, labels, targets)[:, SERVED]
+def errors(likelihood: Likelihood, summaries: Tensor, served: Tensor, targets: Tensor) -> Tensor:
+    """Return (B,): the share of wrong answers among `served` labels, or the mean squared error of `served` means."""
+    if likelihood.discrete:
+        return losses(likelihood, summaries, served, targets)[:, SERVED]
+    return likelihood.errors(served.reshape(targets.shape).double(), targets.double()).nanmean(1)
 
 
 def outputs(likelihood: Likelihood, summaries: Tensor) -> Tensor:

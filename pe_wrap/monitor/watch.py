@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from .dependence import LONGEST_BURST, Dependence, as_series, remoteness
-from .e_process import BLOCK, Discount, EProcess, Finding
+from .e_process import BLOCK, Discount, Finding
 from .indicators import Indicators
 from .reference import as_array
 
 _IN_UNITS = ("columns", "outputs")
 """The kinds whose values can lie far beyond the held-out ones. The others are ranks, classes or losses."""
+_FAR, _FURTHER, _FEARED = 1.25, 6, 32
 
 
 class Observed(NamedTuple):
@@ -42,6 +43,7 @@ class Watch:
         names = [(kind, index) for kind, cuts in self._cuts.items() for index in range(len(cuts))]
         self._kinds, self._held_out = np.array(names)[:, 0], np.hstack(list(map(reference.dependence_of, self._cuts)))
         self.dependence, self.farthest = Dependence(2 * len(names)), np.zeros(len(names))
+        self._waiting: tuple[np.ndarray, ...] = ()
 
         places, listed = {name: place for place, name in enumerate(names)}, indicators.indicators
         self._statistics = np.array([places[own.kind, own.statistic * (own.kind != "classes")] for own in listed])
@@ -65,32 +67,40 @@ class Watch:
     def add(self, rows: Observed, block: slice, clock: int, has_alarm: bool) -> int | None:
         """Take some rows that do not reach beyond a block. If they raise the alarm, return the date of its bet."""
         # A lasting fault would come to pass for dependence. Labels go on, for the interval of the error.
-        if not has_alarm or self.dependence.rows < LONGEST_BURST or "loss" in self._cuts:
-            self.dependence.add(rows.series[block])
+        if not has_alarm or self.bets.rows < LONGEST_BURST or "loss" in self._cuts:
+            self._waiting = (*self._waiting, rows.series[block])
         self.farthest = np.maximum(rows.remoteness[block].max(0), self.farthest if self.bets.rows % BLOCK else 0)
         if self.bets.add(rows.indicators[block], clock, learning=not has_alarm) and not has_alarm:
             return self.bets.confirm(self._discount())
         return None
+
+    def settle(self) -> None:
+        """Measure the dependence of the rows that have been added. That is much faster for many blocks at once."""
+        if self._waiting:
+            self.dependence.add(np.concatenate(self._waiting))
+            self._waiting = ()
 
     def findings(self, least: float) -> list[Finding]:
         """Return the bets whose evidence reaches `least`, the clearest first."""
         return self.bets.findings(least, self._discount())
 
     def taus(self) -> np.ndarray:
-        """Return (S,): how many rows are worth one, as far as that has been measured."""
+        """Return (S,): how many rows may be worth one. The first statistics are those that are watched."""
+        measured, is_column, moved = self._measured(), self._kinds == "columns", self.dependence.moved[::2]
+        feared = self.dependence.feared(*self._held_out, is_column.repeat(2))
+        taus = np.maximum(measured, feared.reshape(-1, 2).max(1))
+        # What has not moved cannot show its own. What the models make of a row follows from all of it.
+        taus = np.where(moved, taus, np.maximum(taus, np.median(taus[moved]) if moved.any() else 1))
+        return np.where(is_column | (self._kinds == "loss"), taus, taus.max())
+
+    def _measured(self) -> np.ndarray:
+        self.settle()
         return self.dependence.of_stream(*self._held_out).reshape(-1, 2).max(1)
 
     def _discount(self) -> Discount:
-        measured, is_column = self.taus(), self._kinds == "columns"
-        feared = self.dependence.feared(*self._held_out, is_column.repeat(2))
-        taus = np.maximum(measured, feared.reshape(-1, 2).max(1))
-        worth = float(self.indicators.reference.counts["novelty"].rows) / taus.clip(max=measured + 32)
-        # What has not moved cannot show its own. What the models make of a row follows from all of it.
-        moved = self.dependence.moved[::2]
-        taus = np.where(moved, taus, np.maximum(taus, np.median(taus[moved]) if moved.any() else 1))
-        taus = np.where(is_column | (self._kinds == "loss"), taus, taus.max())
-
-        # No dependence explains a gap where held-out rows had none, or a value that lies far beyond them all.
-        is_far = self.farthest > 1.25 + 6 / np.sqrt(worth)
+        """No dependence explains a gap where held-out rows had none, or a value that lies far beyond them all."""
+        taus, rows = self.taus(), float(self.indicators.reference.counts["novelty"].rows)
+        # The fewer independent rows the held-out ones are worth, the less their ends tell of an ordinary range.
+        is_far = self.farthest > _FAR + _FURTHER * np.sqrt(taus.clip(max=self._measured() + _FEARED) / rows)
         taus = np.where(self._is_new_gap | self._is_end & is_far[self._statistics], 1, taus[self._statistics])
         return Discount(taus, lambda at: self.indicators.bounds(self._false_alarm, at, taus[at[1]]))
