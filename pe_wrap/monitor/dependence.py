@@ -39,14 +39,14 @@ class Dependence:
             if not len(means):
                 break
             means = np.concatenate([self.last[level, None], means])
-            squares = np.square(means[1:] - means[:-1])[int(np.isnan(means[0, 0])) :]
+            squares = np.square(means[1:] - means[:-1])
+            squares = squares[~np.isnan(squares[:, 0])]
             self.squares[level] += squares.sum(0)
             self.largest[level] = np.maximum(self.largest[level], squares.max(0, initial=0))
             self.steps[level] += len(squares)
             self.last[level] = means[-1]
             means = means[1 - seen // size % 2 :]  # The last one may still wait for its partner.
             means = (means[:-1:2] + means[1::2]) / 2
-            means = np.where(np.isnan(means), self.last[level], means)
 
     @property
     def moved(self) -> np.ndarray:
@@ -114,7 +114,7 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 
 
 def without_single_rows(last: np.ndarray) -> np.ndarray:
-    """Blank the latest means that are of so few rows that they tell of one. A restart then loses a step of each."""
+    """Blank the latest means that are of so few rows that they tell of one. A restart loses the steps that need them."""
     return np.where(_SIZES[:, None] < 8, np.nan, last)
 
 

@@ -271,7 +271,8 @@ class Monitor:
     def _error_of(self, sums: np.ndarray) -> Error:
         assert self._labels is not None
         held_out, is_rate = self._labels.indicators.reference.error, parts_of(self._pe).state.fitted.likelihood.discrete
-        tau = self._labels.taus()[SERVED if is_rate else 0]
+        # All that is only feared would leave an interval that says nothing.
+        tau = np.minimum(self._labels.taus(), 3 * self._labels.measured())[SERVED if is_rate else 0]
         return error_of(sums, tau, np.nan if held_out is None else held_out, is_rate)
 
     def _arrays(self) -> dict[str, tuple[Any, str]]:

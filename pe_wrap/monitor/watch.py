@@ -16,6 +16,7 @@ from .reference import as_array
 _IN_UNITS = ("columns", "outputs")
 """The kinds whose values can lie far beyond the held-out ones. The others are ranks, classes or losses."""
 _FAR, _FURTHER, _FEARED = 1.25, 6, 32
+"""A value is far from a `remoteness` of 1.25 + 6 √(τ / held-out rows). There, a feared τ counts for at most 32."""
 
 
 class Observed(NamedTuple):
@@ -86,14 +87,15 @@ class Watch:
 
     def taus(self) -> np.ndarray:
         """Return (S,): how many rows may be worth one. The first statistics are those that are watched."""
-        measured, is_column, moved = self._measured(), self._kinds == "columns", self.dependence.moved[::2]
+        measured, is_column, moved = self.measured(), self._kinds == "columns", self.dependence.moved[::2]
         feared = self.dependence.feared(*self._held_out, is_column.repeat(2))
         taus = np.maximum(measured, feared.reshape(-1, 2).max(1))
         # What has not moved cannot show its own. What the models make of a row follows from all of it.
         taus = np.where(moved, taus, np.maximum(taus, np.median(taus[moved]) if moved.any() else 1))
         return np.where(is_column | (self._kinds == "loss"), taus, taus.max())
 
-    def _measured(self) -> np.ndarray:
+    def measured(self) -> np.ndarray:
+        """Return (S,): the τ that held-out rows or the stream have shown."""
         self.settle()
         return self.dependence.of_stream(*self._held_out).reshape(-1, 2).max(1)
 
@@ -101,6 +103,6 @@ class Watch:
         """No dependence explains a gap where held-out rows had none, or a value that lies far beyond them all."""
         taus, rows = self.taus(), float(self.indicators.reference.counts["novelty"].rows)
         # The fewer independent rows the held-out ones are worth, the less their ends tell of an ordinary range.
-        is_far = self.farthest > _FAR + _FURTHER * np.sqrt(taus.clip(max=self._measured() + _FEARED) / rows)
+        is_far = self.farthest > _FAR + _FURTHER * np.sqrt(taus.clip(max=self.measured() + _FEARED) / rows)
         taus = np.where(self._is_new_gap | self._is_end & is_far[self._statistics], 1, taus[self._statistics])
         return Discount(taus, lambda at: self.indicators.bounds(self._false_alarm, at, taus[at[1]]))
