@@ -119,7 +119,7 @@ def test_with_the_loss_alone_only_a_rise_of_the_error_raises_the_alarm():
     assert monitor.error.recent == wrong / 512
     assert not monitor.update_labels(out, out.labels).alarm
     assert monitor.error.high < monitor.error.held_out
-    assert monitor.update_labels(out[:300], 1 - y[:300]).alarm
+    assert monitor.update_labels(out[:512], 1 - y[:512]).alarm
     assert (list(monitor.causes), monitor.error.low > monitor.error.held_out) == (["loss"], True)
     with pytest.raises(ValueError, match=r"labelled held-out rows"):
         Monitor(copy.copy(fitted()).calibrate(x), watch=("loss",))

@@ -13,8 +13,6 @@ from .e_process import BLOCK, Discount, Finding
 from .indicators import Indicators
 from .reference import as_array
 
-_IN_UNITS = ("columns", "outputs")
-"""The kinds whose values can lie far beyond the held-out ones. The others are ranks, classes or losses."""
 _FAR, _FURTHER, _FEARED = 1.25, 6, 32
 """A value is far from a `remoteness` of 1.25 + 6 √(τ / held-out rows). There, a feared τ counts for at most 32."""
 
@@ -39,7 +37,7 @@ class Watch:
         reference, self.indicators = indicators.reference, indicators
         self.bets, self._false_alarm = indicators.e_process(false_alarm), false_alarm
         # These show whether rows are near-copies, also if only their labels are watched.
-        companions = [kind for kind in ("signals", *_IN_UNITS) if kind in reference.counts]
+        companions = [kind for kind in ("signals", "outputs", "columns") if kind in reference.counts]
         self._cuts = {kind: reference.cuts_of(kind) for kind in [*indicators.cuts, *companions]}
         names = [(kind, index) for kind, cuts in self._cuts.items() for index in range(len(cuts))]
         self._kinds, self._held_out = np.array(names)[:, 0], np.hstack(list(map(reference.dependence_of, self._cuts)))
@@ -49,8 +47,9 @@ class Watch:
         places, listed = {name: place for place, name in enumerate(names)}, indicators.indicators
         self._statistics = np.array([places[own.kind, own.statistic * (own.kind != "classes")] for own in listed])
         self._is_new_gap = np.array([np.isnan(own.cut) and not own.ordinary for own in listed])
+        in_units = "columns" if "columns" in indicators.cuts else "outputs"  # Outputs have the longer tails.
         self._is_end = np.array(
-            [own.kind in _IN_UNITS and own.cut in self._cuts[own.kind][own.statistic, [0, -1]] for own in listed]
+            [own.kind == in_units and own.cut in self._cuts[own.kind][own.statistic, [0, -1]] for own in listed]
         )
 
     def __copy__(self) -> "Watch":
