@@ -51,7 +51,7 @@ class Dependence:
     @property
     def moved(self) -> np.ndarray:
         """(S,): whether each has changed more than once."""
-        return self.squares[0] > self.largest[0]
+        return (self.squares > self.largest)[0]
 
     def is_clear(self) -> np.ndarray:
         """Return (S,): which series are dependent beyond doubt, on any scale."""
@@ -114,7 +114,7 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 
 
 def without_single_rows(last: np.ndarray) -> np.ndarray:
-    """Blank the latest means that are of so few rows that they tell of one. A restart loses the steps that need them."""
+    """Blank the latest means that are of so few rows that they tell of one. A restart loses their steps."""
     return np.where(_SIZES[:, None] < 8, np.nan, last)
 
 

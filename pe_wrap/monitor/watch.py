@@ -87,7 +87,7 @@ class Watch:
     def taus(self) -> np.ndarray:
         """Return (S,): how many rows may be worth one. The first statistics are those that are watched."""
         measured, is_column, moved = self.measured(), self._kinds == "columns", self.dependence.moved[::2]
-        feared = self.dependence.feared(*self._held_out, is_column.repeat(2))
+        feared = self.dependence.feared(self._held_out[0], self._held_out[1], is_column.repeat(2))
         taus = np.maximum(measured, feared.reshape(-1, 2).max(1))
         # What has not moved cannot show its own. What the models make of a row follows from all of it.
         taus = np.where(moved, taus, np.maximum(taus, np.median(taus[moved]) if moved.any() else 1))
