@@ -55,7 +55,7 @@ class Dependence:
 
     def is_clear(self) -> np.ndarray:
         """Return (S,): which series are dependent beyond doubt, on any scale."""
-        return self._exceeds().any(0)
+        return self._exceeds().max(0)
 
     def of_held_out(self, suspected: bool) -> np.ndarray:
         """Return (S,) τ. Dependence is `suspected` if other series of the same rows have it."""
