@@ -24,6 +24,7 @@ NAMES = (
     "folds",
     "groups",
     "streams",
+    "monitor_streams",
     "coverage",
     "integration",
     "tables",
