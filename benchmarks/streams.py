@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import mean
 
 import torch
@@ -15,9 +15,11 @@ from torch import nn
 
 from pe_wrap import ProbabilisticEnsemble
 
+from .adapt_cases import SHIFTS, california, tweets
+from .adapt_trial import Trial
 from .datasets import Pair, Store
 from .networks import Recipe
-from .reporting import table
+from .reporting import side_by_side, table
 from .suite import readers
 from .suite.architectures import perceptron
 from .suite.case import members
@@ -31,7 +33,8 @@ _PENALTIES = (0.01, 0.1, 1.0, 10.0)
 
 
 def run(store: Store) -> None:
-    """Print one line for each stretch of each stream."""
+    """Print what one call gives and costs, and then one line for each stretch of each stream."""
+    one_call(store)
     rows = []
     for name, starts in _STARTS.items():
         for start in starts:
@@ -44,6 +47,40 @@ def run(store: Store) -> None:
             rows.append([f"{name}, from row {start:,}", *nlls, f"{told:.1f}", f"{found:.1f}"])
     header = ["", "never adapted", "`adapt`", "heads refitted on four windows", "error reported, %", "error found, %"]
     table(f"The next window's NLL, over {_WINDOWS - 1} windows", header, rows)
+
+
+def one_call(store: Store) -> None:
+    """Adapt to three draws of 250 rows of each shift, and time that for two sizes of head."""
+    rows = []
+    for shift in (shift for shift in SHIFTS if shift is not california):
+        trials, gaps, errors = [Trial(shift(store, seed), seed) for seed in range(3 if shift is tweets else 1)], [], []
+        for trial, draw in product(trials, range(3)):
+            out, y = trial.adapted(250, draw=draw).predict(trial.features["new"]), trial.shift.new.test[1]
+            errors.append(100 * (out.labels != y).float().mean().item())
+            gaps.append(100 * out.probs.amax(1).mean().item() - 100 + errors[-1])
+        rows.append([shift.__name__, f"{mean(errors):.1f}", f"{min(gaps):+.1f} to {max(gaps):+.1f}"])
+    table("After 250 rows", ["", "error, %", "confidence less accuracy"], rows)
+    times()
+
+
+def times() -> None:
+    """Time one call on five small perceptrons, and on one head of 2,048 features."""
+    works = {}
+    for name, width, count, make in (
+        ("five small", 64, 5, partial(perceptron, 64, 64, 64)),
+        ("wide", 2048, 1, partial(nn.Linear, 2048)),
+    ):
+        torch.manual_seed(0)
+        y, models = torch.arange(3750) % 10, [make(10) for _ in range(count)]
+        x = ((2 * torch.randn(10, width) / width**0.5)[y] + 0.5 * torch.randn(len(y), width)).relu()
+        for model in models:
+            Recipe(make, 3, 1e-2).train(model, x[:3000], y[:3000])
+        pe = ProbabilisticEnsemble.from_models(
+            models, (x[:3000], y[:3000]), (x[3000:3500], y[3000:3500]), progress=False
+        )
+        new = x[3500:] + 0.15 * torch.randn(width), y[3500:]
+        works[name] = lambda pe=pe, new=new: copy.copy(pe).adapt(new)
+    table("Seconds for 250 rows", list(works), [[f"{own:.2f}" for own in side_by_side(works, rounds=3).values()]])
 
 
 def stretch(store: Store, name: str, start: int) -> tuple[list[nn.Module], Pair, Pair, list[Pair]]:

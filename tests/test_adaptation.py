@@ -20,7 +20,20 @@ from pe_wrap.sklearn import EnsembleClassifier, EnsembleRegressor
 
 from . import oracle
 from .oracle import assert_close, assert_same
-from .problems import OUTPUTS, STRUCTURES, TASKS, Net, Tagger, Tailed, flagged, loss, mlp, rows, sentences
+from .problems import (
+    OUTPUTS,
+    STRUCTURES,
+    TASKS,
+    Net,
+    Tagger,
+    Tailed,
+    flagged,
+    loss,
+    mlp,
+    rows,
+    sentences,
+    without_doubt,
+)
 from .test_formats import FORMATS, recorded, unpickled
 
 wrap = ProbabilisticEnsemble.from_models
@@ -193,7 +206,6 @@ HEADS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:In the held-out rows")
 @pytest.mark.parametrize("kind", HEADS)
 def test_every_kind_of_head_predicts_as_the_model_would_with_the_new_weights(kind):
     make, name, inputs = HEADS[kind]
@@ -208,6 +220,7 @@ def test_every_kind_of_head_predicts_as_the_model_would_with_the_new_weights(kin
         layer.bias.copy_(theta[:, -1])
     logits = moved(test).log() if kind == "softmax" else moved(test)
     # Calibration adds at most one number to each class.
+    pe = without_doubt(pe)
     difference = (pe(test) - logits / pe.temperature).movedim(axis, -1).flatten(0, -2).diff(dim=1)
     assert difference.std(0).max() < 1e-3
     assert_close(pe.sample(test, 1)[0].softmax(axis), pe.predict(test).probs, 1e-3)
@@ -278,7 +291,6 @@ def test_missing_targets_are_left_out(task):
     assert_serves_new_rows(pe, task)
 
 
-@pytest.mark.filterwarnings("ignore:In the held-out rows")
 @pytest.mark.parametrize("task", ["classification", "regression", "binary"])
 def test_files_of_format_1(task, tmp_path):
     def data(count, seed):
@@ -294,7 +306,6 @@ def test_files_of_format_1(task, tmp_path):
     assert_same(ProbabilisticEnsemble.load(tmp_path / "file", models), pe, x)
 
 
-@pytest.mark.filterwarnings("ignore:In the held-out rows")
 @pytest.mark.parametrize("name", ["tokens", "backbone", "forecast", "table"])
 def test_files_of_format_2(name, tmp_path):
     pe = unpickled("2-ensembles.pickle")[name][0]

@@ -12,7 +12,7 @@ from torch import nn
 from pe_wrap import ProbabilisticEnsemble
 
 from .oracle import assert_close
-from .problems import mlp, problem
+from .problems import mlp, problem, without_doubt
 from .test_formats import FORMATS, recorded
 
 wrap = ProbabilisticEnsemble.from_models
@@ -72,7 +72,7 @@ def em(probs, old):
 
 @each_task
 def test_given_shares_follow_bayes_rule_and_can_be_taken_back(task, tmp_path):
-    pe, x = calibrated(task), draw(task, NEW[task], 200, 2)[0]
+    pe, x = without_doubt(calibrated(task)), draw(task, NEW[task], 200, 2)[0]
     before, old, new = pe.predict(x).probs, pe.class_shares, torch.tensor(NEW[task])
     assert_close(old, OLD[task], 0.05)
     moved = before * new / old

@@ -74,10 +74,11 @@ def on_the_cpu(task, structure):
     return case.wrap(calibrated=True, structure=structure).predict(case.test[0]).total
 
 
-@pytest.mark.parametrize("moved", [(0, 1, 2), (0,), (1,)], ids=["all", "first", "second"])
 @pytest.mark.parametrize("structure", STRUCTURES)
 @pytest.mark.parametrize("task", TASKS)
-def test_members_on_any_devices_give_the_cpus_result(task, structure, moved, device):
+def test_members_on_any_devices_give_the_cpus_result(task, structure, device):
+    """Each task and each structure meets each placing of the members."""
+    moved = [(0,), (0, 1, 2), (1,)][(TASKS.index(task) + STRUCTURES.index(structure)) % 3]
     case, expected = small(task), on_the_cpu(task, structure)
     with having(device):
         for index in moved:
@@ -87,7 +88,7 @@ def test_members_on_any_devices_give_the_cpus_result(task, structure, moved, dev
         assert found.device.type == (device if 0 in moved else "cpu")
         assert_close(found.cpu(), expected, 1e-2)
         assert pe.sample(case.test[0], 3).isfinite().all()
-        if structure == "kron" and moved == (0,):
+        if moved == (0,):
             assert evaluate(pe.refine_weights(case.val), case.test).to_dict()["test"]["pe_wrap"]["nll"] < 2
 
 

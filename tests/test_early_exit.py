@@ -14,6 +14,7 @@ from scipy import stats
 from torch import nn
 
 from pe_wrap import Monitor, ProbabilisticEnsemble, abstention, evaluate, refine_members
+from pe_wrap.laplace.gaussian import quantile_levels
 from pe_wrap.monitor.reference import Reference
 from pe_wrap.sklearn import EnsembleClassifier
 
@@ -90,10 +91,11 @@ def test_it_saves_the_passes_that_it_promises_and_keeps_the_nll_and_the_flag_rat
     each = found.val[1][0].numel()
     assert -pe.predict(found.val[0]).log_prob(found.val[1]).mean() / each == pytest.approx(nll, rel=1e-4)
     assert nll <= best + 0.01 * (1 if task == "regression" else best)
-    # On rows that did not choose the rule, the cost may pass that only by chance.
+    # On rows that did not choose the rule, the cost may pass that only by chance, theirs or that of the rows that did.
     ours, mixtures = (-own.predict(x).log_prob(found.test[1]) / each for own in (pe, whole))
     excess = ours - mixtures
-    assert excess.mean() <= 0.01 * (1 if task == "regression" else mixtures.mean()) + 2 * excess.std() / len(x) ** 0.5
+    error = excess.std() * (1 / len(x) + 1 / len(found.val[0])) ** 0.5
+    assert excess.mean() <= 0.01 * (1 if task == "regression" else mixtures.mean()) + 2 * error
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -120,7 +122,8 @@ def test_a_row_that_stops_has_the_first_members_own_mean_and_interval():
     on = sent_on(out, mixture)
     torch.testing.assert_close(out.mean[~on], found.models[rule_of(pe)[0]](x[~on]))
     tails = out._df
-    reach = stats.t.ppf(0.9, tails) * (1 - 2 / tails) ** 0.5 if tails else stats.norm.ppf(0.9)
+    level = quantile_levels([0.9], 2, out._warp)[0]
+    reach = torch.tensor(stats.t.ppf(level, tails) * (1 - 2 / tails) ** 0.5 if tails else stats.norm.ppf(level)).float()
     torch.testing.assert_close(out.interval(0.8)[1][~on], (out.mean + reach * out.std)[~on])
     torch.testing.assert_close(out.interval(0.8)[1][on], mixture.interval(0.8)[1][on])
 

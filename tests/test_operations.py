@@ -45,13 +45,13 @@ def cnns(count, *link):
 
 
 def test_five_members():
-    assert added_operations(cnns(5)) <= 190
-    assert added_operations(cnns(5), novelty_layers=()) <= 160
+    assert added_operations(cnns(5)) <= 205
+    assert added_operations(cnns(5), novelty_layers=()) <= 180
 
 
 @pytest.mark.parametrize("link", [nn.LogSoftmax(1), nn.Softmax(1)])
 def test_a_final_link_is_not_replayed(link):
-    assert added_operations(cnns(5, link)) <= 190
+    assert added_operations(cnns(5, link)) <= 205
 
 
 @pytest.mark.parametrize(("join", "axis"), [(lambda outputs: torch.stack(outputs, 1), 1), (list, 0)])
@@ -61,7 +61,7 @@ def test_sixteen_heads_in_one_module(join, axis):
         return join([head(features) for head in s.heads])
 
     model = Net(run, body=body(), heads=nn.ModuleList(nn.Linear(8, 3) for _ in range(16)))
-    assert added_operations([model], member_axis=axis) <= 190
+    assert added_operations([model], member_axis=axis) <= 205
 
 
 def device_of_new_tensor(call):

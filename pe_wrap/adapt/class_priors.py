@@ -132,8 +132,12 @@ def _moved(state: State, shares: Tensor, from_training: bool = False) -> State:
     likelihood, priors, calibration = state.fitted.likelihood, _priors(state), state.applied
     new = shares.clamp(_SMALLEST, 1 - _SMALLEST)
     step = new.logit() - priors.assumed.logit() if _is_multilabel(state) else new.log() - priors.assumed.log()
+    if doubt := calibration.doubt:
+        own = doubt.shares
+        doubt = replace(
+            doubt, shares=(own.logit() + step).sigmoid() if _is_multilabel(state) else (own.log() + step).softmax(0)
+        )
     step = step.diff() if likelihood.name == "binary" else step
-    doubt = calibration.doubt and replace(calibration.doubt, shares=new)
     moved = replace(state, calibration=replace(calibration, scaling=calibration.scaling.shifted(step), doubt=doubt))
     return moved.with_section(replace(priors, assumed=new, from_training=from_training))
 

@@ -113,7 +113,7 @@ class Predictive(nn.Module):
 
     def summary(self, table: FeatureTable) -> Fields:
         """Return the fields other than novelty's, with one row a position."""
-        return Fields.joined(self._unranked(moments) for _, moments in self._for_answers(table))
+        return Fields.joined(self.summarised(self.draws(moments)) for _, moments in self._for_answers(table))
 
     def _for_answers(self, table: FeatureTable) -> Iterator[tuple[Rows, Moments]]:
         return self.chunks(table, signals=self._excess is not None)
@@ -135,21 +135,19 @@ class Predictive(nn.Module):
 
     def draws(self, moments: Moments) -> Draws:
         """Apply the integration points and the calibration, whose doubt needs the moments' signals."""
-        return self._scaled(self._scaling, moments)._replace(doubt=self.doubt(moments))
+        doubt = (
+            None if moments.signals is None or self._excess is None else self._doubt(mix(moments.signals, self.weights))
+        )
+        return self._scaled(self._scaling, moments)._replace(doubt=doubt)
 
     def _scaled(self, scaler: Scaler, moments: Moments) -> Draws:
         draws = scaler(self.mixture.draws(moments))
         return draws if self._noise is None else self._noise(draws, moments.noise_inputs(self.weights))
 
-    def doubt(self, moments: Moments) -> RowDoubt | None:
-        """Return what these rows' distance from the data adds."""
-        if self._excess is None or moments.signals is None:
-            return None
-        return self._doubt(mix(moments.signals, self.weights))
-
     def _doubt(self, signals: Tensor) -> RowDoubt | None:
         """Most rows have none, which saves work where a value can be read at no cost."""
-        assert self._excess is not None
+        if self._excess is None:
+            return None
         excess = self._excess(signals)
         if excess.is_cpu and not torch.compiler.is_compiling() and not excess.any():
             return None
@@ -162,14 +160,14 @@ class Predictive(nn.Module):
     def summarise(self, moments: Moments, gaps: Tensor | None = None) -> Fields:
         """Return the fields of a `Prediction` for these rows. Those of novelty need the moments' signals."""
         if self._ranker is None or moments.signals is None:
-            return self._unranked(moments)
+            return self.summarised(self.draws(moments))
         fields, signals = self.with_signals(moments)
-        doubt = None if self._excess is None else self._doubt(signals[:, 1:])
+        doubt = self._doubt(signals[:, 1:])
         fields = self._ranker(fields, signals, gaps)
         return fields if doubt is None else self.likelihood.doubted(fields, doubt)
 
-    def _unranked(self, moments: Moments) -> Fields:
-        draws = self.draws(moments)
+    def summarised(self, draws: Draws) -> Fields:
+        """Return the fields other than novelty's, from the result of `draws`."""
         fields = self.likelihood.summarise(draws, self.weights)
         return fields if draws.doubt is None else self.likelihood.doubted(fields, draws.doubt)
 

@@ -161,9 +161,9 @@ def _calibrated_alone(state: State, batches: Sequence[_Batch], member: int, devi
 def _scored(predictive: Predictive, table: FeatureTable) -> _Scored:
     assert table.targets is not None
     likelihood, fields, losses = predictive.likelihood, [], []
-    for rows, moments in predictive.chunks(table, table.rows):
+    for rows, moments in predictive.chunks(table, table.rows, signals=True):
         draws = predictive.draws(moments)
-        fields.append(likelihood.summarise(draws, predictive.weights))
+        fields.append(predictive.summarised(draws))
         losses.append(likelihood.nll(draws, predictive.weights, table.targets[rows].to(moments.mean)).sum(1))
     return _Scored(Fields.joined(fields), torch.cat(losses), ~table.targets[table.rows].isnan())
 
