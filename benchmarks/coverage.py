@@ -10,10 +10,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import segmentation_models_pytorch as smp
 import timm
 import torch
 import torch.nn.functional as F
 import transformers
+from monai.networks.nets import UNet
+from tabm import TabM
 from torch import Tensor, nn
 
 from pe_wrap import ProbabilisticEnsemble
@@ -46,7 +49,7 @@ Built = tuple[nn.Module, dict[str, Any], dict[str, Any]]
 def run(store: Store) -> None:
     """Print the counts, and whatever did not work."""
     rows, others = [], []
-    for group, builders in (("timm", _timm()), ("Hugging Face", _hugging_face()), ("others, if installed", _others())):
+    for group, builders in (("timm", _timm()), ("Hugging Face", _hugging_face()), ("others", _others())):
         counts = Counter[str]()
         for name, build in builders:
             torch.manual_seed(0)
@@ -165,25 +168,16 @@ def _hugging_face() -> Iterator[tuple[str, Callable[[], Built]]]:
 
 def _others() -> Iterator[tuple[str, Callable[[], Built]]]:
     images = {"x": torch.randn(4, 3, 32, 32)}
-    with suppress(ImportError):
-        import segmentation_models_pytorch as smp
-
-        for make in (smp.Unet, smp.UnetPlusPlus, smp.FPN, smp.DeepLabV3Plus):
-            yield (
-                f"smp.{make.__name__}",
-                partial(lambda m: (m("resnet18", encoder_weights=None, classes=3), images, {}), make),
-            )
-    with suppress(ImportError):
-        from monai.networks.nets import UNet
-
-        for units in (0, 2):
-            yield (
-                f"MONAI's UNet, {units} residual units",
-                partial(lambda n: (UNet(2, 3, 3, (8, 16), (2,), num_res_units=n), images, {}), units),
-            )
-    with suppress(ImportError):
-        from tabm import TabM
-
-        for kind in ("tabm", "tabm-mini", "tabm-packed"):
-            model = TabM.make(n_num_features=6, d_out=3, k=8, d_block=32, arch_type=kind)
-            yield kind, partial(lambda m: (m, {"x_num": torch.randn(4, 6)}, {"member_axis": 1}), model)
+    for make in (smp.Unet, smp.UnetPlusPlus, smp.FPN, smp.DeepLabV3Plus):
+        yield (
+            f"smp.{make.__name__}",
+            partial(lambda m: (m("resnet18", encoder_weights=None, classes=3), images, {}), make),
+        )
+    for units in (0, 2):
+        yield (
+            f"MONAI's UNet, {units} residual units",
+            partial(lambda n: (UNet(2, 3, 3, (8, 16), (2,), num_res_units=n), images, {}), units),
+        )
+    for kind in ("tabm", "tabm-mini", "tabm-packed"):
+        model = TabM.make(n_num_features=6, d_out=3, k=8, d_block=32, arch_type=kind)
+        yield kind, partial(lambda m: (m, {"x_num": torch.randn(4, 6)}, {"member_axis": 1}), model)

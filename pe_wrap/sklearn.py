@@ -160,7 +160,11 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
             if seen is None and not (found.dtype.kind in "iuf" and np.isin(found, np.arange(outputs)).all()):
                 seen = found if self._named is None else self._named
             labels = _labels(seen, outputs)
-            y, val = _encoded(y, labels), None if val is None else (val[0], _encoded(column_or_1d(val[1]), labels))
+            if val is not None:
+                held_out = column_or_1d(val[1])
+                val = val[0], _encoded(held_out, _as_numbered(labels, held_out))
+            labels = _as_numbered(labels, y)
+            y, seen = _encoded(y, labels), None if seen is None else labels
         self._fit(X, (rows, y), val, task)
         self._seen = seen
         return self
@@ -238,6 +242,15 @@ def _labels(classes: Any, outputs: int) -> np.ndarray:
             f"{labels.tolist()[:10]}. Pass classes=, with the label of each output in order."
         )
     return labels
+
+
+def _as_numbered(labels: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return each label's place among the sorted ones if `y` holds just those, or else the labels.
+
+    `cross_val_predict`, Voting and Stacking renumber `y` so before they call `fit`.
+    """
+    is_renumbered = y.dtype.kind in "iu" and set(y.tolist()) == set(range(len(labels)))
+    return labels.argsort().argsort() if is_renumbered else labels
 
 
 def _encoded(y: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -76,7 +76,12 @@ def test_padding_counts_for_nothing_whether_or_not_the_labels_mark_it(left):
     train, test = batch_for(model, left=left), batch_for(model, left=left)
     pe = ProbabilisticEnsemble.from_models(model, [train | {"labels": train["input_ids"]}], **EXACT)
     out, real = pe.predict(test), test["attention_mask"].bool()
-    logs = model(**test).logits.log_softmax(-1)[:, :-1].gather(2, test["input_ids"][:, 1:, None])[..., 0]
+    positions = (real.cumsum(1) - 1).clamp(min=0)
+    logs = (
+        model(**test, position_ids=positions)
+        .logits.log_softmax(-1)[:, :-1]
+        .gather(2, test["input_ids"][:, 1:, None])[..., 0]
+    )
     expected = torch.nn.functional.pad(logs * (real[:, 1:] & real[:, :-1]), (0, 1))
     for labels in (test["labels"], test["input_ids"]):
         assert_close(out.log_prob(labels), expected, 1e-4)

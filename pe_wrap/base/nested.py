@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -32,17 +33,27 @@ def to_tensor(array: Any) -> Tensor:
     if isinstance(array, Tensor):
         return plain(array).long() if array.dtype in (torch.uint16, torch.uint32, torch.uint64) else plain(array)
     try:
-        values = np.asarray(array.toarray() if hasattr(type(array), "tocsr") else unmasked(array))
-        if values.dtype.kind not in "biuf":
-            missing = np.asarray(array.isna()) if hasattr(array, "isna") else False
-            values = np.where(missing, np.nan, values.astype(object)).astype(np.float64)
+        values = cells(array)
+        if values.dtype.kind == "O":  # Nullable, Arrow and categorical columns. Whole numbers stay so.
+            values = np.array(values.tolist())
+        values = values if values.dtype.kind in "biuf" else values.astype(object).astype(np.float64)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"Inputs and targets must be numbers in a regular shape; got a {type(array).__name__}: {brief(error)}. "
             "Encode them as they were for training, or pass collate_fn=."
         ) from None
-    wide = values.dtype.kind == "u" and values.itemsize > 1
+    wide = (values.dtype.kind == "u" and values.itemsize > 1) or (values.dtype.kind in "iu" and is_table(array))
     return torch.from_numpy(np.require(values, np.int64 if wide else values.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def cells(array: Any, dtype: Any = None) -> np.ndarray:
+    """Read an array, or a frame or a column of any library, by NumPy's protocol. Whatever marks a gap becomes NaN."""
+    values = np.asarray(array.toarray() if hasattr(type(array), "tocsr") else unmasked(array), dtype)
+    if values.dtype.kind != "O":
+        return values
+    pandas = sys.modules.get("pandas")  # Its own marks cannot occur unless it is loaded.
+    is_missing = pandas.isna if pandas else np.vectorize(lambda value: value is None, otypes=[bool])
+    return np.where(is_missing(values), np.nan, values)
 
 
 def unmasked(value: Any) -> Any:

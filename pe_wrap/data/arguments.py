@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..base.checks import brief
 from ..base.nested import (
+    cells,
     common_length,
     is_array,
     is_graph,
@@ -26,7 +27,7 @@ from ..base.nested import (
 from .calls import Call, Collate, Signature, Unpack, are_alike, is_mask
 from .examples import Collator, Texts, is_dataset, is_numbers, is_text, listed, refuse_columns_of_text
 from .schema import check_order, index_of
-from .targets import holds_objects
+from .targets import holds_names
 
 _LONG_LIST = 8
 """A longer list is one of like items, so its first item speaks for it."""
@@ -95,7 +96,7 @@ class Outputs(NamedTuple):
         """Tell whether targets could have its values too. Negative whole numbers may mark what does not count."""
         if not self.suit_shape(array):
             return False
-        if self.highest is None or holds_objects(array):
+        if self.highest is None or holds_names(array):
             return True
         values = to_tensor(array).to_dense().nan_to_num()
         may_be_soft = self.columns in (1, *array.shape[1:])
@@ -210,8 +211,8 @@ class DataAdapter:
 
     def _is_texts(self, value: Any) -> bool:
         """Tell whether `value` is strings for `collate`, or a DataFrame with some for a tokenizer."""
-        if isinstance(self.collate, Texts) and not self.unpack and hasattr(type(value), "itertuples"):
-            return any(is_text(column) for _, column in value.items())
+        if isinstance(self.collate, Texts) and not self.unpack and is_table(value) and len(value.shape) == 2:
+            return any(map(is_text, cells(take_rows(value, slice(1))).flat))
         return self.collate is not None and is_text(value)
 
     def _as_call(self, items: Sequence[Any]) -> Call | None:
@@ -295,8 +296,7 @@ class DataAdapter:
         if not direct:
             check_order(inputs, targets)
         examples = inputs if isinstance(inputs, Sequence) else listed(inputs, self.collate)
-        rows = list(zip(examples, listed(targets, None), strict=True))
-        return self._examples(rows, targets, index_of(inputs))
+        return self._examples(list(zip(examples, range(count), strict=True)), targets, index_of(inputs))
 
     def _are_rows(self, inputs: Any, targets: Any) -> bool:
         """Tell whether the first of a pair lists single examples, and is neither a batch nor several inputs."""

@@ -264,7 +264,12 @@ def are_alike(items: Sequence[Any]) -> bool:
     """Tell whether all are arrays with as many axes, and all of floats or none. A DataFrame counts as floats."""
     if not all(map(is_array, items)):
         return False
-    return len({(len(item.shape), "float" in str(getattr(item, "dtype", "float")).lower()) for item in items}) == 1
+    return len({(len(item.shape), _is_float(item)) for item in items}) == 1
+
+
+def _is_float(array: Any) -> bool:
+    dtype = getattr(array, "dtype", "float")
+    return getattr(dtype, "kind", None) == "f" or "float" in str(dtype).lower()
 
 
 def _is_list_of_one_array(value: Any) -> bool:

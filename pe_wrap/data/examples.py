@@ -1,22 +1,21 @@
-"""Single examples into batches: by default, with the user's function, or with a Hugging Face tokenizer."""
+"""Single examples into batches: by default, with the user's function, or with a tokenizer."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from numbers import Number
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
-from torch import nn
+import torch
 from torch.utils.data import Dataset, default_collate
 
-from ..base.checks import brief, warn
-from ..base.nested import is_array, is_graph, is_table, leaves, unmasked
+from ..base.checks import brief
+from ..base.nested import cells, is_array, is_graph, is_table, leaves, take_rows, unmasked
 from .calls import TARGET_KEYS, Collate
-from .targets import NAMES_REMEDY, categories_of, unknown_names
+from .targets import NAMES_REMEDY, categories_of, holds_names, unknown_names
 
 PAIRS_REMEDY = "Pass pairs of texts as a list of tuples, as in list(zip(first, second)), and other texts in one list."
-LENGTH_REMEDY = "If a text is too long for the model, lower the tokenizer's model_max_length."
 
 
 def is_dataset(data: Any) -> bool:
@@ -30,13 +29,13 @@ def is_dataset(data: Any) -> bool:
 
 def listed(examples: Any, collate: Collate | None) -> list[Any]:
     """List the examples in a sequence, an array or a column. For a tokenizer, a DataFrame's are records."""
-    if isinstance(examples, str):
+    if isinstance(examples, str) or (isinstance(collate, Texts) and is_conversation(examples)):
         return [examples]
     if isinstance(collate, Texts) and isinstance(examples, tuple) and len(examples) == 2:
         raise ValueError(f"{brief(examples)} could be one example or a batch of two. {PAIRS_REMEDY}")
-    if hasattr(type(examples), "itertuples") and isinstance(collate, Texts):
-        return list(examples.to_dict("records"))
-    return list(examples.to_numpy() if is_table(examples) else examples)
+    if isinstance(collate, Texts) and is_table(examples) and len(examples.shape) == 2:
+        return [dict(zip(examples.columns, row, strict=True)) for row in cells(examples)]
+    return list(np.asarray(examples) if is_table(examples) else examples)
 
 
 @dataclass(frozen=True)
@@ -45,27 +44,23 @@ class Collator:
 
     given: Collate | None
     targets: Any = None
-    """All the targets, if each example is an input and one of them. `given` then sees only the inputs."""
+    """All the targets, if each example is an input and its number among them. `given` then sees only the inputs."""
 
     def __call__(self, examples: list[Any]) -> Any:
         texts = self.given if isinstance(self.given, Texts) else None
         if self.targets is not None or (texts and texts.end_in_targets(examples)):
             inputs = [one[0] if len(one) == 2 else one[:-1] for one in examples]
             batch = texts(inputs, labelled=True) if texts else Collator(self.given)(inputs)
-            return batch, self._collated_targets([one[-1] for one in examples])
+            ends = [one[-1] for one in examples]
+            if is_table(self.targets):  # Its categories or its columns say what the targets mean.
+                return batch, take_rows(self.targets, torch.tensor(ends))
+            values = ends if self.targets is None else [self.targets[number] for number in ends]
+            return batch, Collator(None)(texts.encoder.padded_labels(values, batch) if texts else values)
         if self.given is not None:
             return self.given(examples)
         if isinstance(examples[0], np.ndarray | np.generic) or is_numbers(examples[0]):
             return np.asarray(unmasked(examples))
         return default_collate(list(map(_with_arrays, examples)))
-
-    def _collated_targets(self, values: list[Any]) -> Any:
-        """Keep the categories or the columns that say what they mean."""
-        if hasattr(getattr(self.targets, "dtype", None), "categories"):
-            return type(self.targets)(values, dtype=self.targets.dtype)
-        if hasattr(self.targets, "iloc") and self.targets.ndim == 2:
-            return type(self.targets)(values, columns=self.targets.columns)
-        return Collator(None)(values)
 
 
 def _with_arrays(value: Any) -> Any:
@@ -84,10 +79,21 @@ def is_numbers(value: Any) -> bool:
     )
 
 
+def is_conversation(data: Any) -> bool:
+    """Tell whether `data` lists the messages of a chat."""
+    first = data[0] if isinstance(data, list | tuple | np.ndarray) and getattr(data, "ndim", 1) and len(data) else None
+    return _is_message(first) and first.keys().isdisjoint(TARGET_KEYS)
+
+
+def _is_message(value: Any) -> TypeGuard[Mapping[str, Any]]:
+    return isinstance(value, Mapping) and "role" in value and "content" in value
+
+
 def is_text(data: Any) -> bool:
-    """Tell whether `data` is a string, or a sequence or a column of them."""
+    """Tell whether `data` is a string or a conversation, or a sequence or a column of them."""
     column = isinstance(data, Sequence) or (is_array(data) and len(data.shape) == 1)
-    return column and isinstance(next(iter(data), None), str)
+    first = next(iter(data), None) if column else None
+    return isinstance(first, str) or is_conversation(first) or is_conversation(data)
 
 
 def refuse_columns_of_text(items: tuple[Any, ...], labels: Mapping[str, int]) -> None:
@@ -102,20 +108,6 @@ def refuse_columns_of_text(items: tuple[Any, ...], labels: Mapping[str, int]) ->
         )
 
 
-def is_tokenizer(collate: Any) -> bool:
-    """Tell whether it is one of Hugging Face's, without importing that library."""
-    return hasattr(collate, "tokenize") and hasattr(collate, "pad")
-
-
-def token_limits(model: nn.Module) -> list[int]:
-    """Return how many tokens each of a model's tables of positions has room for. Some leave their first rows out."""
-    return [
-        table.num_embeddings - getattr(table, "offset", 0 if table.padding_idx is None else table.padding_idx + 1)
-        for name, table in model.named_modules()
-        if isinstance(table, nn.Embedding) and name.endswith((".position_embeddings", ".embed_positions", ".wpe"))
-    ]
-
-
 @dataclass
 class TextMemory:
     """What an ensemble has met in its texts. It is not saved."""
@@ -125,12 +117,19 @@ class TextMemory:
     """The keys, or places in a tuple, that have held two texts, in the order in which they first did."""
 
 
+class TextEncoder(Protocol):
+    """What is asked of a tokenizer."""
+
+    def encoded(self, texts: list[Any]) -> Any: ...
+    def padded(self, records: list[dict[str, Any]]) -> Any: ...
+    def padded_labels(self, labels: list[Any], batch: Mapping[str, Any]) -> list[Any]: ...
+
+
 @dataclass(frozen=True)
 class Texts:
-    """Collates examples with a tokenizer, for models that take so many tokens and know these names of labels."""
+    """Collates examples with a tokenizer, for models that know these names of labels."""
 
-    tokenizer: Any
-    limits: Sequence[int]
+    encoder: TextEncoder
     labels: Mapping[str, int]
     memory: TextMemory
 
@@ -139,8 +138,8 @@ class Texts:
         first = examples[0]
         if isinstance(first, Mapping):
             return self._records(examples)
-        if isinstance(first, str):
-            return self._encoded(examples)
+        if isinstance(first, str) or is_conversation(first):
+            return self.encoder.encoded(examples)
         if len(first) != 2:
             raise ValueError(
                 f"An example is {brief(first)}, but a tokenizer takes one text or two. {PAIRS_REMEDY} If it ends in a "
@@ -151,7 +150,7 @@ class Texts:
     def end_in_targets(self, examples: list[Any]) -> bool:
         """Tell whether the examples are tuples whose last item is a target, and not a second text."""
         first = examples[0]
-        if not isinstance(first, tuple | list):
+        if not isinstance(first, tuple | list) or is_conversation(first):
             return False
         if not isinstance(first[-1], str) or not isinstance(first[0], str):
             return True
@@ -160,25 +159,27 @@ class Texts:
         return len(first) <= 3 and all(one[-1] in self.labels for one in examples)
 
     def _records(self, records: list[Any]) -> Any:
-        texts = [key for key, value in records[0].items() if is_text(value)]
-        names = {key: [one[key] for one in records] for key in texts if key in TARGET_KEYS}
-        rest = [{key: value for key, value in one.items() if key not in texts} for one in records]
+        if _is_message(records[0]):
+            raise ValueError('A chat is a list of messages. Pass records such as {"messages": [...], "label": 1}.')
+        labels = {key: [one[key] for one in records] for key in TARGET_KEYS if key in records[0]}
+        keys = [key for key, value in records[0].items() if is_text(value) and key not in labels]
+        rest = [{key: value for key, value in one.items() if key not in (*keys, *labels)} for one in records]
         if "input_ids" in records[0]:
-            batch = self.tokenizer.pad(rest, return_tensors="pt")
-            batch.update(names)
-            return batch
-        keys = [key for key in texts if key not in names]
-        if len(keys) == 1:
-            encoded = self._encoded([one[keys[0]] for one in records])
+            batch = self.encoder.padded(rest)
+        elif len(keys) == 1:
+            batch = self.encoder.encoded([one[keys[0]] for one in records])
         elif set(keys) == {"text", "text_pair"}:
-            encoded = self._pairs(records, sorted(keys), suspects=())
+            batch = self._pairs(records, sorted(keys), suspects=())
         elif len(keys) == 2:
-            encoded = self._pairs(records, keys, suspects=keys)
+            batch = self._pairs(records, keys, suspects=keys)
         else:
             raise ValueError(
                 f"The examples have the texts {brief(keys)}. Pass a collate_fn that says what to tokenise."
             )
-        return {**default_collate(rest), **names, **encoded}
+        for key, values in labels.items():
+            padded = self.encoder.padded_labels(values, batch)
+            batch[key] = padded if holds_names(padded) else default_collate(list(map(_with_arrays, padded)))
+        return batch if "input_ids" in records[0] else {**default_collate(rest), **batch}
 
     def _pairs(self, examples: list[Any], keys: Sequence[Any], suspects: Sequence[Any]) -> Any:
         """Encode two texts of each example, unless one of the `suspects` looks more like a label or an id."""
@@ -194,23 +195,7 @@ class Texts:
                     )
             self.memory.pairs[frozenset(keys)] = keys
         first, second = self.memory.pairs[frozenset(keys)]
-        return self._encoded([(one[first], one[second]) for one in examples])
-
-    def _encoded(self, texts: list[Any]) -> Any:
-        own = self.tokenizer.model_max_length
-        limit = min([own, *self.limits])
-        # A tokenizer without a limit has a huge one, which it does not take as an argument.
-        batch = self.tokenizer(
-            texts, padding=True, truncation=True, max_length=limit if limit < own else None, return_tensors="pt"
-        )
-        if not self.memory.cut and batch["input_ids"].shape[1] == limit:
-            self.memory.cut = max(map(len, self.tokenizer(texts, verbose=False)["input_ids"])) > limit
-            if self.memory.cut:
-                warn(
-                    f"Some texts are cut to {limit} tokens, the tokenizer's model_max_length or the most that the "
-                    "models take. The results say nothing about the rest of such a text."
-                )
-        return batch
+        return self.encoder.encoded([(one[first], one[second]) for one in examples])
 
 
 def _are_tags(column: list[str], both: list[list[str]]) -> bool:

@@ -1,17 +1,16 @@
 """Targets into numbers: labels that are given by name, and targets that come after their prediction."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..base.checks import brief
-from ..base.nested import is_array, leaves, unmasked
+from ..base.nested import cells, is_array, is_table, leaves
 from ..base.rows import IGNORED
 from .calls import target_tensor, targets_in
-from .language import next_tokens
 from .schema import Names, aligned, check_order
 
 NAMES_REMEDY = (
@@ -54,19 +53,16 @@ def _same_memory(first: Tensor, second: Tensor) -> bool:
     return first.numel() > 0 and first.data_ptr() == second.data_ptr()
 
 
-def label_numbers(configs: Iterable[Any]) -> dict[str, int]:
-    """Return the output that each name stands for in Hugging Face configs, apart from names that they disagree on."""
-    pairs = set[tuple[str, int]]()
-    for config in configs:
-        pairs |= {(name, int(number)) for name, number in (getattr(config, "label2id", None) or {}).items()}
-        pairs |= {(name, int(number)) for number, name in (getattr(config, "id2label", None) or {}).items()}
-    counts = Counter(name for name, _ in pairs)
-    return {name: number for name, number in pairs if counts[name] == 1}
+def next_tokens(labels: Tensor, padded: Tensor, ignore_index: int) -> Tensor:
+    """Give each position the label of the one after it, unless that is padding."""
+    return torch.cat([labels.masked_fill(padded, ignore_index)[..., 1:], labels[..., :1] * 0 + ignore_index], dim=-1)
 
 
 def categories_of(targets: Any, known: Mapping[str, int]) -> dict[str, int]:
-    """Number the names of a pandas Categorical, unless the config has other names than LABEL_0 and so on."""
-    names = list(getattr(getattr(targets, "dtype", None), "categories", ()))
+    """Number the names of a Categorical or an Enum, unless the config has other names than LABEL_0 and so on."""
+    is_column = is_table(targets) and targets.shape[1:] == (1,)
+    categories = getattr(next(iter(targets.dtypes)) if is_column else getattr(targets, "dtype", None), "categories", ())
+    names = list(categories) if is_table(categories) else []  # Those of a polars Categorical have no order.
     if any(name != f"LABEL_{number}" for name, number in known.items()) or not unknown_names(names, known):
         return {}
     return {name: number for number, name in enumerate(names)}
@@ -78,18 +74,19 @@ def unknown_names(values: Iterable[Any], known: Mapping[str, int]) -> list[str]:
     return sorted(name for name in names if not _is_number(name))
 
 
-def holds_objects(array: Any) -> bool:
-    """Tell whether it is an array or a column of strings, categories or other objects."""
-    return is_array(array) and getattr(getattr(array, "dtype", None), "kind", "f") in "OUT"
+def holds_names(targets: Any) -> bool:
+    """Tell whether there are strings in an array, a column, a frame or a list."""
+    if isinstance(targets, np.ndarray) or is_table(targets):
+        values = cells(targets)
+        return values.dtype.kind in "OUT" and any(isinstance(value, str) for value in values.flat)
+    return not is_array(targets) and any(isinstance(leaf, str) for leaf in leaves(targets))
 
 
 def numbered(targets: Any, known: Mapping[str, int]) -> Any:
     """Replace names by their numbers, or refuse them. Other targets stay as they are."""
-    if not holds_objects(targets) and not any(isinstance(leaf, str) for leaf in leaves(targets)):
+    if not holds_names(targets):
         return targets
-    values, known = np.asarray(unmasked(targets), dtype=object), categories_of(targets, known) or known
-    if not any(isinstance(value, str) for value in values.flat):
-        return targets
+    values, known = cells(targets, object), categories_of(targets, known) or known
     if unknown := unknown_names(values.flat, known):
         raise ValueError(
             f"Labels must be numbers unless something says which outputs they stand for; got {brief(unknown[:10])}. "

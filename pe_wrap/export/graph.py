@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..base.checks import brief
 from ..base.files import replacing, writing
 from ..base.internals import recurrences_as_loops
-from ..base.nested import common_length, map_leaves, take_rows, tensors
+from ..base.nested import common_length, map_leaves, take_rows, tensors, walk
 from ..base.settings import computing
 from ..data.arguments import Kind
 from ..data.calls import Call
@@ -160,7 +160,7 @@ def _converted(
         torch.export.save(program, buffer := io.BytesIO())
         return lambda path: path.write_bytes(buffer.getbuffer()), free_axes(program)
     _check_size([*program.state_dict.values(), *program.constants.values()])
-    inputs = list(call.kwargs) or (
+    inputs = [".".join(map(str, keys)) for keys, leaf in walk(call.kwargs) if isinstance(leaf, Tensor)] or (
         ["input"] if len(tensors(call)) == 1 else [f"input_{i}" for i in range(len(tensors(call)))]
     )
     outputs = list(program.call_spec.out_spec.context)

@@ -16,12 +16,13 @@ from ..base.rows import Layout, as_rows, sampled
 from ..base.settings import CPU, at_least_float32, without_autocast
 from ..base.table import FeatureTable, LayerInput, MemberFeatures, Pooled
 from ..data.calls import Call
-from ..data.language import DECODER_MASK
 from .head import Head
-from .hooks import ATTENTION_MASK, Hooks, Inputs, JointSummaries, Summaries, by_row
+from .hooks import Hooks, Inputs, JointSummaries, Summaries, by_row
+from .huggingface.language import ATTENTION_MASK, DECODER_MASK
 from .model import WRAP_REMEDY, Chained, WrappedModel
 from .operations import OWN
 from .outputs import VARIANCE_FORMS, Unexplained, follow, mean_and_noise
+from .padded_side import check_padded_sides
 from .recorder import CaughtLayer, PartlyWatched, Recorder, WatchList
 from .transform import OutputTransform
 
@@ -46,6 +47,8 @@ class Extractor:
             self._backbone = _ModelExtractor(sources[0], heads, hooked, backbone_only=True)
         is_traced = bool(heads[0].traced_routes)
         self._skips_empty = heads[0].ndim <= 2 and not is_traced
+        padded = [model for model in self._models if model.wrapped.untried_sides and not is_traced]
+        self._may_read_padding = [(model.wrapped, model.heads[0]) for model in padded]
         self._summarises_jointly = hooked and len(self._models) > 1 and not is_traced
 
     def __call__(self, call: Call) -> FeatureTable:
@@ -70,6 +73,8 @@ class Extractor:
                 activations = _activations(wrapped, head, own, members[number].layout.positions)
                 members[number] = members[number]._replace(activations=activations)
             _check_same_outputs(wrapped, members[number], members[0])
+        for wrapped, head in self._may_read_padding:
+            check_padded_sides(wrapped, head, call)
         return FeatureTable(members, norms)
 
 
@@ -85,7 +90,7 @@ class _ModelExtractor:
 
     def __init__(self, wrapped: WrappedModel, heads: Sequence[Head], hooked: bool, backbone_only: bool = False) -> None:
         self.heads = heads
-        self._wrapped = wrapped
+        self.wrapped = wrapped
         self._like = wrapped.first_weight
         self._padding = heads[0].padding
         self._reads_inputs = hooked or self._padding is not None
@@ -106,11 +111,11 @@ class _ModelExtractor:
         """Run the model."""
 
         def recorder_for(fed: Call) -> Recorder:
-            inputs = self._wrapped.signature.named(fed) if self._reads_inputs else {}
+            inputs = self.wrapped.signature.named(fed) if self._reads_inputs else {}
             return Recorder(self._watched, Hooks(self._watched.hooks, self._padding, inputs, joint))
 
         module = self._partly_watched if self._partly_watched and is_plain_sequential(self._module) else self._module
-        return _Pass(*self._wrapped.call(call, self.heads[0].input_options, recorder_for, module, self._like))
+        return _Pass(*self.wrapped.call(call, self.heads[0].input_options, recorder_for, module, self._like))
 
     def run_after(self, backbone: _Pass, joint: JointSummaries | None) -> _Pass:
         """Run the model on its backbone's output."""
@@ -123,10 +128,10 @@ class _ModelExtractor:
     def features(self, done: _Pass, head: Head) -> MemberFeatures:
         """Return what one of its heads saw, and which positions are padding."""
         try:
-            found = read_head(self._wrapped, done.output, done.recorder, head)
+            found = read_head(self.wrapped, done.output, done.recorder, head)
         except Unexplained as error:
             raise ValueError(
-                f"{self._wrapped.label}: on this batch the head {head.name!r} does not explain the output: {error}. "
+                f"{self.wrapped.label}: on this batch the head {head.name!r} does not explain the output: {error}. "
                 + WRAP_REMEDY
             ) from None
         padding = head.padding
@@ -141,12 +146,12 @@ class _ModelExtractor:
     def no_rows(self, head: Head) -> MemberFeatures:
         """Return the features of an empty batch, on which many models fail."""
         logits = self._like.new_empty(0, head.outputs)
-        width = head.width(self._wrapped.model) - head.has_bias
+        width = head.width(self.wrapped.model) - head.has_bias
         return MemberFeatures(
             logits=logits,
             layout=Layout((0,), head.axis, head.arranged),
             parts=(LayerInput(logits.new_empty(0, width), head.has_bias),),
-            variance=None if self._wrapped.variance is None else logits,
+            variance=None if self.wrapped.variance is None else logits,
             activations=tuple((logits.new_empty(0, hook.size), None) for hook in head.hooks),
         )
 

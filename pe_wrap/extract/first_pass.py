@@ -20,11 +20,13 @@ from .batches import Batch
 from .borrowing import eval_mode
 from .extractor import Extractor
 from .fingerprint import Fingerprint, digests, kinds_of
-from .guessing import check_reading, declared_task, guess_task, settle_task, sized
+from .guessing import check_reading, guess_task, settle_task, sized
 from .head import Head
 from .head_search import find_heads
 from .hook_search import with_hooks
-from .hooks import ATTENTION_MASK, Inputs
+from .hooks import Inputs
+from .huggingface.config import declared_task, is_ctc
+from .huggingface.language import ATTENTION_MASK, virtual_tokens
 from .model import WRAP_REMEDY, WrappedModel
 from .models import Models
 from .spec import ExtractionSpec, MemberOptions, MemberSpec
@@ -193,8 +195,13 @@ class FirstPass:
                 f"{sources[0].label} has several outputs and {batch.where} has several items after its inputs, so "
                 f"it is not clear which are the targets of {heads[0].name!r}. {UNPACK_REMEDY}"
             )
-        targets, is_ctc = batch.target_tensor(), type(sources[0].model).__name__.endswith("ForCTC")
-        if is_ctc and targets is not None and targets.numel() < len(features[0].logits):
+        targets, virtual = batch.target_tensor(), virtual_tokens(sources[0].model)
+        if virtual and targets is not None and features[0].layout.positions[1:] == (targets[0].numel() + virtual,):
+            raise ValueError(
+                f"{sources[0].label} has outputs for the {virtual} virtual tokens of its prompt, which have no labels. "
+                f"Wrap it in a module that returns logits[:, {virtual}:]."
+            )
+        if is_ctc(sources[0].model) and targets is not None and targets.numel() < len(features[0].logits):
             raise ValueError(
                 f"{sources[0].label} was trained by CTC, so its labels do not say which frame each belongs to. "
                 'Leave them out and pass task="classification", which gives novelty but no calibration.'

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -17,22 +16,8 @@ from .head import Head
 from .model import WrappedModel
 from .spec import Options
 
-_PROBLEM_TYPES = {
-    "single_label_classification": "classification",
-    "multi_label_classification": "multilabel",
-    "regression": "regression",
-}
 _MANY = 4096
 """Above so many classes, factorising Kronecker's class factor takes minutes."""
-
-
-def declared_task(configs: Sequence[Any]) -> str | None:
-    """Return the task whose loss Hugging Face trains these models with, if their configs say."""
-    kinds = {str(getattr(config, "problem_type", None)) for config in configs} & _PROBLEM_TYPES.keys()
-    if len(kinds) > 1:
-        raise _ask(f"the models' configs differ in their problem_type, {sorted(kinds)}")
-    name = _PROBLEM_TYPES[kinds.pop()] if kinds else None
-    return "binary" if name == "multilabel" and getattr(configs[0], "num_labels", None) == 1 else name
 
 
 def settle_task(name: str, outputs: int, link: str | None, label: str) -> str:

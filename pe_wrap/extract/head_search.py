@@ -15,10 +15,12 @@ from ..base.rows import sampled
 from ..base.settings import CPU, borrowed_randomness, without_autocast
 from ..data.calls import UNPACK_REMEDY, Call
 from ..data.conversion import Conversion, InputOptions, convert, needs_cast
-from ..data.examples import LENGTH_REMEDY, is_text
+from ..data.examples import is_text
 from .extractor import main_output, read_head, shape_of, theta_of
 from .graph import GraphTrace
 from .head import Head, Part
+from .huggingface.config import soft_cap
+from .huggingface.tokenizer import LENGTH_REMEDY
 from .model import WRAP_REMEDY, WrappedModel
 from .operations import OWN, Function, Layer, layer_call, operands
 from .outputs import MAIN_KEYS, Slot, Unexplained, count_members, float_outputs, is_list_of_alike
@@ -203,6 +205,8 @@ class _HeadSearch:
         except Several as error:
             raise self._several(error.args, "combines several heads other than by a plain sum") from None
         except Unexplained as error:
+            if cause := soft_cap(self.wrapped.model, [layer.weight for layer in layers]):
+                raise ValueError(f"{self.label}: {cause}") from None
             holder = self._holder(layers)
             remedy = f"If it holds the members of an ensemble, pass model.{holder} in its place. " if holder else ""
             raise ValueError(f"{self.label}: {obstacle or error}. {remedy}{WRAP_REMEDY}") from None

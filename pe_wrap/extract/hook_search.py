@@ -24,13 +24,13 @@ from ..base.checks import brief, warn
 from ..base.nested import common_length, map_leaves, take_rows, tensors
 from ..base.settings import borrowed_randomness
 from ..data.calls import Call
-from ..data.language import DECODER_MASK
 from .extractor import read_head
 from .head import Head
-from .hooks import ATTENTION_MASK, CHANNEL_AXES, FeatureHook, Hooks, Inputs, Padding, candidates, holds_a_mask
-from .model import WrappedModel
+from .hooks import CHANNEL_AXES, FeatureHook, Hooks, Inputs, Padding, candidates, holds_a_mask
+from .huggingface.config import has_encoder_decoder
+from .huggingface.language import ATTENTION_MASK, DECODER_INPUTS, DECODER_MASK
+from .model import REFUSALS, WrappedModel
 from .operations import OWN, Function, name_of
-from .outputs import Unexplained
 from .recorder import Recorder, WatchList
 
 MAX_WIDTH = 128
@@ -41,9 +41,6 @@ _ROWS = [0, 1, 2]
 _PICKS = ("getitem", "index_select", "gather", "take")
 _PUTS = ("setitem", "scatter", "index_put", "index_add", "index_copy", "index_fill", "index_reduce")
 _LOOKUPS = ("embedding", "one_hot")
-_DECODER_INPUTS = frozenset({"decoder_input_ids", "decoder_inputs_embeds"})
-_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, Unexplained)
-"""How a model says that it does not take rows of some shape or order."""
 
 Readable = dict[FeatureHook, Function]
 """The hooks that passed, in the order of the pass, each with the call that it reads."""
@@ -173,11 +170,9 @@ class _HookSearch:
 
         One `Padding` cannot describe both sequences, and the source's must never be taken for the outputs'.
         """
-        if whole.outputs.ndim > 2 and _DECODER_INPUTS & whole.inputs.keys():
-            # Hugging Face declares it, also for an encoder that takes one size only, such as Whisper's.
-            configs = (getattr(module, "config", None) for module in self._wrapped.model.modules())
-            if any(getattr(config, "is_encoder_decoder", False) for config in configs):
-                return True
+        # Hugging Face declares it, also for an encoder that takes one size only, such as Whisper's.
+        if whole.outputs.ndim > 2 and DECODER_INPUTS & whole.inputs.keys() and has_encoder_decoder(self._wrapped.model):
+            return True
         if whole.outputs.ndim != 3:
             return False
         for call in _with_one_sequence_resized(whole):
@@ -300,7 +295,7 @@ class _HookSearch:
         try:
             return self._run(call, padding)
         except _ModelFailed as failure:
-            if isinstance(failure.__cause__, _REFUSALS):
+            if isinstance(failure.__cause__, REFUSALS):
                 return None
             raise
 

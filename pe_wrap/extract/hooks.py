@@ -13,6 +13,7 @@ from ..base.nested import plain, tensors
 from ..base.rows import as_rows, folded
 from ..base.settings import at_least_float32
 from ..base.table import Pooled
+from .huggingface.language import ATTENTION_MASK
 from .operations import OWN, WEIGHT_SECOND, Function
 
 CHANNEL_AXES: dict[Function, int] = {
@@ -22,7 +23,6 @@ CHANNEL_AXES: dict[Function, int] = {
 """The calls that a hook can read, with the axis that holds their channels. An embedding is read at its output."""
 _FEW = 2**13
 """Up to so many entries, an operation takes longer to start than to run."""
-ATTENTION_MASK = "attention_mask"
 Inputs = Mapping[str, Tensor]
 """A call's tensors by name; see `Signature.named`."""
 

@@ -16,9 +16,11 @@ from ..base.internals import uncompiled
 from ..base.nested import leaves, tensors, walk
 from ..data.calls import UNPACK_REMEDY, Call, Signature
 from ..data.conversion import Conversion, InputOptions, LengthsOnCpu, convert, starts_with_floats
-from ..data.examples import LENGTH_REMEDY, token_limits
-from ..data.language import ANSWER_REMEDY, Language
 from .borrowing import unwrap
+from .huggingface.config import pretrained_in, token_limits
+from .huggingface.language import ANSWER_REMEDY, Language, Positions, is_decoder_only, virtual_tokens
+from .huggingface.tokenizer import LENGTH_REMEDY
+from .outputs import Unexplained
 
 
 class Chained(nn.Module):
@@ -46,6 +48,9 @@ WRAP_REMEDY = (
 _NOT_A_MAPPING = (LookupError, TypeError, AttributeError, RuntimeError)
 """What a tensor raises when it is read as a mapping, and the reverse."""
 
+REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError, Unexplained)
+"""How a model says that it does not take rows of some shape or order."""
+
 Watcher = TypeVar("Watcher", bound=AbstractContextManager[Any])
 
 
@@ -67,10 +72,10 @@ class WrappedModel:
         """What messages call it."""
         return f"Member {self.index} ({type(unwrap(self.given)).__name__})"
 
-    @property
+    @cached_property
     def _entry(self) -> nn.Module:
         """The module that gets the inputs."""
-        return self.model if self.backbone is None else unwrap(self.backbone)
+        return _described(self.given if self.backbone is None else self.backbone)
 
     @cached_property
     def signature(self) -> Signature:
@@ -97,17 +102,31 @@ class WrappedModel:
     @cached_property
     def token_limits(self) -> list[int]:
         """The most tokens that it takes, by each of its tables of positions."""
-        return token_limits(self.model)
+        return [limit - virtual_tokens(self._entry) for limit in token_limits(self.model)]
+
+    @cached_property
+    def is_decoder_only(self) -> bool:
+        """Whether it holds a Hugging Face model that reads from left to right."""
+        return is_decoder_only(self.model)
+
+    @cached_property
+    def untried_sides(self) -> set[str]:
+        """Those on which padding has yet to be shown harmless; see `check_padded_sides`."""
+        return {"left", "right"} if pretrained_in(self.model) else set()
+
+    @cached_property
+    def _positions(self) -> Positions:
+        return Positions.of(self._entry)
 
     @cached_property
     def language(self) -> Language:
         """How it reads labels, if it generates text."""
-        return Language.of(unwrap(self.given)) if self.backbone is None else Language()
+        return Language.of(self._entry) if self.backbone is None else Language()
 
     @property
     def config(self) -> Any:
         """Its Hugging Face config, or None. That of a model inside it may describe another head."""
-        return getattr(unwrap(self.given), "config", None)
+        return getattr(_described(self.given), "config", None)
 
     @property
     def first_weight(self) -> Tensor:
@@ -144,8 +163,9 @@ class WrappedModel:
         def run(arranged: Call) -> tuple[Any, Watcher]:
             fed = convert(arranged, like, how)
             try:
+                keywords = fed.kwargs | self._positions.keywords(self.signature, fed)
                 with watcher(fed) as watching, lengths():
-                    return forward(*fed.args, **fed.kwargs), watching
+                    return forward(*fed.args, **keywords), watching
             except Exception as error:
                 for note in self._notes(call, fed):
                     error.add_note(note)
@@ -201,6 +221,17 @@ class WrappedModel:
         elif any("input_ids" in path for path, _ in walk(given)):
             notes.append(LENGTH_REMEDY)
         return notes
+
+
+def _described(model: nn.Module) -> nn.Module:
+    """Return the module whose signature and config hold for `model`.
+
+    An averaged copy of a Hugging Face model, for SWA or EMA, names no input and hands them all to its `module`.
+    """
+    model = unwrap(model)
+    inner = dict(model.named_children()).get("module")
+    is_copy = inner is not None and not Signature.of(model).keywords and hasattr(_described(inner), "config")
+    return _described(inner) if inner is not None and is_copy else model
 
 
 def _keywords_taken(method: Any) -> set[str] | None:

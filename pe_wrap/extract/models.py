@@ -13,14 +13,16 @@ from ..base.checks import brief, with_progress
 from ..base.processes import Processes
 from ..data.arguments import Argument, DataAdapter, Kind, Outputs
 from ..data.calls import Call, Collate, Unpack
-from ..data.examples import TextMemory, Texts, is_tokenizer
+from ..data.examples import TextMemory, Texts
 from ..data.groups import Groups
 from ..data.schema import Schema, aligned, columns_of, index_of
-from ..data.targets import TargetForm, categories_of, label_numbers
+from ..data.targets import TargetForm, categories_of
 from .batches import Batch
 from .borrowing import eval_mode
 from .extractor import Extractor
 from .fingerprint import Snapshot, digests, kinds_of, matches
+from .huggingface.config import has_encoder_decoder, label_numbers, pretrained_in
+from .huggingface.tokenizer import Tokenizer, is_tokenizer
 from .model import WrappedModel
 from .spec import UNFITTED, ExtractionSpec, MemberSpec
 
@@ -68,7 +70,7 @@ class Models:
             outputs = Outputs(head.outputs, head.position_axes + len(head.arranged[1:]), highest)
         collate, labels = self.collate, self.labels(spec.options.columns)
         if is_tokenizer(collate):
-            collate = Texts(collate, [n for source in self.sources for n in source.token_limits], labels, self._texts)
+            collate = Texts(self._tokenizer, labels, self._texts)
         return DataAdapter(
             batch_size=options.batch_size,
             signature=self.sources[0].signature if self.sources else DataAdapter.signature,
@@ -81,7 +83,8 @@ class Models:
 
     def labels(self, columns: Schema) -> dict[str, int]:
         """Return the output that each name of a label stands for: as it was first seen, or by the models' configs."""
-        return {name: number for number, name in enumerate(columns.classes)} or self._configs_labels
+        declared = self._configs_labels  # It refuses configs that contradict each other.
+        return {name: number for number, name in enumerate(columns.classes)} or declared
 
     def batches(
         self,
@@ -199,6 +202,12 @@ class Models:
         if spec.likelihood and spec.likelihood.dense:
             heads = [own for m, model in zip(spec.members, models, strict=True) for own in m.head.tensors(model)]
         return _Settled(spec.members, self.sources, Snapshot(models, heads), {})
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        limits = [limit for source in self.sources for limit in source.token_limits]
+        writers = [own for source in self.sources[:1] for own in pretrained_in(source.model) if own.can_generate()]
+        return Tokenizer(self.collate, limits, bool(writers), any(map(has_encoder_decoder, writers)), self._texts)
 
     @cached_property
     def _configs_labels(self) -> dict[str, int]:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.nested import is_array, to_tensor
+from ..base.nested import is_array, is_table, to_tensor
 from ..data.calls import Call
-from ..data.schema import MAX_COLUMNS, aligned
+from ..data.schema import MAX_COLUMNS, aligned, columns_of
 from ..extract.models import Models
 from ..ood.curves import OVERFLOW
 from ..passes.predict import predict
@@ -34,7 +34,7 @@ def explain(models: Models, state: State, rows: Any) -> Any:
         found = type(rows).__name__ if values is None else f"the shape {tuple(values.shape)}"
         raise ValueError(f"explain takes a DataFrame or an array of {len(table.mean)} columns; got {found}.")
     dtype = values.dtype if values.is_floating_point() or table.whole.all() else torch.float64
-    dtype = torch.float64 if hasattr(given, "iloc") and not models.sources[0].wants_indices else dtype
+    dtype = torch.float64 if is_table(given) and not models.sources[0].wants_indices else dtype
 
     def scores(some: Tensor) -> Tensor:
         batches = iter(some.to(dtype).split(state.options.batch_size))
@@ -52,11 +52,12 @@ def explain(models: Models, state: State, rows: Any) -> Any:
 
 
 def _like(rows: Any, given: Any, falls: Tensor) -> Any:
-    """Return a DataFrame for a DataFrame, with its columns in their own order, or for a Series that is one row."""
+    """Put the columns in the order of `rows`. Return a pandas DataFrame for one, or for a Series that is one row."""
+    if (own := columns_of(rows)) != (known := columns_of(given)) and own:
+        falls, given = falls[:, [known[0].index(name) for name in own[0]]], rows
     if not hasattr(given, "iloc"):
         return falls
     import pandas as pd
 
     given = given if given.ndim == 2 else given.to_frame().T
-    frame = pd.DataFrame(falls.cpu().numpy(), given.index, given.columns)
-    return frame[rows.columns] if rows.ndim == 2 and not rows.columns.equals(given.columns) else frame
+    return pd.DataFrame(falls.cpu().numpy(), given.index, given.columns)

@@ -21,7 +21,7 @@ from ..data.schema import index_of
 from ..extract.batches import with_columns
 from ..extract.borrowing import FrozenParameters
 from ..extract.extractor import Extractor
-from ..extract.hooks import ATTENTION_MASK
+from ..extract.huggingface.language import ATTENTION_MASK
 from ..extract.models import Models
 from .features import Features
 from .prediction import Prediction

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -173,6 +174,8 @@ class Prediction:
         A field with several values has the columns `probs_0`, `probs_1` and so on. Each signal has a column too.
         The examples keep the index of the DataFrame or Series that they came in.
         """
+        if importlib.util.find_spec("pandas") is None:
+            raise ImportError('to_frame needs pandas. Install the extra: pip install ".[frames]"')
         import pandas as pd
 
         fields, main = self.to_dict(), self._main
