@@ -17,6 +17,7 @@ NAMES = (
     "auel",
     "pretrained",
     "language",
+    "chat",
     "decisions",
     "whole_examples",
     "adapt",

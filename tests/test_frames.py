@@ -61,8 +61,8 @@ def test_names_with_a_gap_are_looked_up(make):
     model, x, y = problem()
     model.config = types.SimpleNamespace(id2label=dict(enumerate(NAMES)))
     given, numbers = make([None, *(NAMES[k] for k in y[1:])]), torch.cat([torch.tensor([-100]), y[1:]])
-    found, expected = (wrap(model, val_data=(x, own)).predict(x) for own in (given, numbers))
-    assert_close(found.log_prob(given), expected.log_prob(numbers))
+    out = wrap(model, val_data=(x[1:], given[1:])).predict(x)
+    assert_close(out.log_prob(given), wrap(model, val_data=(x[1:], y[1:])).predict(x).log_prob(numbers))
 
 
 def test_only_categories_with_an_order_name_the_outputs():

@@ -121,12 +121,13 @@ def test_left_padding_that_shifts_positions_is_mended_or_refused():
         wrap(small("Bert", "ForSequenceClassification"), data)
     model = transformers.GPT2ForSequenceClassification(gpt2().config).eval()
     expected = alone(lambda row: model(row).logits, ids, mask).softmax(1)
-    assert_close(wrap(model, data, **EXACT).predict(ids, mask).probs, expected, 1e-3)
+    assert_close(wrap(model, data, **EXACT).predict(ids, attention_mask=mask).probs, expected, 1e-3)
 
 
 def test_a_transcript_without_its_prefix_is_refused():
     model, sound = multilingual_whisper(), torch.randn(24, 4, 10)
-    whole = model.generate(sound, max_new_tokens=3, return_dict_in_generate=True).sequences[:, 1:].clone()
+    whole = model.generate(sound, max_new_tokens=3, return_dict_in_generate=True).sequences[:, 1:]
+    whole = whole.masked_fill(whole == 0, -100)
     pe = wrap(model, [{"input_features": sound, "labels": whole}], **EXACT)
     with pytest.raises(ValueError, match="prefix"):
         pe.predict(input_features=sound, labels=whole[:, 3:])
@@ -211,7 +212,9 @@ def test_soft_capped_logits_are_refused_by_their_setting_and_the_remedy_works():
 def test_labels_for_each_token_are_padded_with_their_tokens(form):
     model = small("Bert", "ForTokenClassification", id2label=dict(enumerate("xyz")))
     records = [{"input_ids": tokenizer()(text)["input_ids"]} for text in texts()]
-    labels = [torch.randint(3, (len(own["input_ids"]),)).tolist() for own in records]
+    labels = [
+        model(torch.tensor([own["input_ids"]])).logits[0].softmax(1).multinomial(1)[:, 0].tolist() for own in records
+    ]
     batch = transformers.DataCollatorForTokenClassification(tokenizer())(
         [own | {"labels": tags} for own, tags in zip(records, labels)]
     )

@@ -31,6 +31,11 @@ def virtual_tokens(model: nn.Module) -> int:
     return config.num_virtual_tokens if config is not None and config.is_prompt_learning else 0
 
 
+def _has_virtual_outputs(model: Any) -> bool:
+    """Tell whether those go through the model, and not straight into its cache."""
+    return bool(virtual_tokens(model)) and model.active_peft_config.peft_type not in ("PREFIX_TUNING", "CARTRIDGE")
+
+
 class Positions(NamedTuple):
     """Gives a model the keywords that make each output that of its token, wherever the padding is."""
 
@@ -47,7 +52,7 @@ class Positions(NamedTuple):
         inner = pretrained_in(model)[0]
         keywords = Signature.of(inner if hasattr(model, "peft_config") else model).keywords
         if virtual_tokens(model):  # PEFT takes no positions then.
-            return cls(skips_prompt="logits_to_keep" in keywords)
+            return cls(skips_prompt="logits_to_keep" in keywords and _has_virtual_outputs(model))
         counts_itself = any(table.padding_idx is not None for table in position_tables(model))  # As RoBERTa does.
         return cls(inner if "position_ids" in keywords and not counts_itself else None)
 
@@ -131,7 +136,7 @@ class Language(NamedTuple):
                 "These labels are the next tokens already, but the ensemble's first labels were the input tokens, "
                 "which it shifts itself. Pass labels=input_ids."
             )
-        if shifts and counted[:, 0].any() and virtual_tokens(self.model):
+        if shifts and counted[:, 0].any() and _has_virtual_outputs(self.model):
             raise ValueError(
                 "Under prompt tuning the first token follows a virtual token, which gets no result, so its label "
                 f"cannot count. Set labels[:, 0] = {IGNORED}."
