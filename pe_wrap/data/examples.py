@@ -81,7 +81,8 @@ def is_numbers(value: Any) -> bool:
 
 def is_conversation(data: Any) -> bool:
     """Tell whether `data` lists the messages of a chat."""
-    first = data[0] if isinstance(data, list | tuple | np.ndarray) and getattr(data, "ndim", 1) and len(data) else None
+    is_list = isinstance(data, list | tuple) or (isinstance(data, np.ndarray) and data.ndim == 1)
+    first = data[0] if is_list and len(data) else None
     return _is_message(first) and first.keys().isdisjoint(TARGET_KEYS)
 
 

@@ -59,7 +59,7 @@ class Tokenizer:
 
     def padded_labels(self, labels: list[Any], batch: Mapping[str, Any]) -> list[Any]:
         """Bring the examples' labels to one length, if they have several."""
-        lengths = [len(own) if isinstance(own, list | tuple) or getattr(own, "ndim", 0) else 0 for own in labels]
+        lengths = [len(own) if isinstance(own, list | tuple) or getattr(own, "shape", None) else 0 for own in labels]
         if len(set(lengths)) == 1:
             return labels
         if not self.has_decoder and "attention_mask" in batch and lengths != batch["attention_mask"].sum(1).tolist():
