@@ -169,6 +169,7 @@ def padded_on_the_left():
 )
 def test_ids_mask_and_labels_are_what_their_mapping_is(name):
     model, (ids, mask) = hugging_face(name), padded_on_the_left()
+    mask = mask.flip(1) if "Bert" in name else mask
     labels = ids if "LM" in name else torch.randint(3, (40, 6) if "Token" in name else (40,))
     named = {"input_ids": ids, "attention_mask": mask}
     expected = wrap(model, [named | {"labels": labels}], prior_precision=1.0).predict(named).total
