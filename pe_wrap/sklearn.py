@@ -22,6 +22,7 @@ __all__ = ["EnsembleClassifier", "EnsembleRegressor"]
 _Rows = tuple[np.ndarray, np.ndarray]
 _ACCEPTED: dict[str, Any] = {"allow_nd": True, "ensure_all_finite": "allow-nan"}
 """The models may fill gaps themselves."""
+_CHECKED_ROWS = 500
 
 
 class _Estimator(BaseEstimator):
@@ -155,11 +156,13 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
         seen, task = self.classes, "multilabel"
         if y.ndim == 1 or y.shape[1] == 1:
             y, task = column_or_1d(y, warn=True), "classification"
-            outputs = self._count_classes(rows)
-            found = np.unique(y)
+            probe = self._probe(rows)
+            outputs, found = _columns(probe), np.unique(y)
             if seen is None and not (found.dtype.kind in "iuf" and np.isin(found, np.arange(outputs)).all()):
                 seen = found if self._named is None else self._named
             labels = _labels(seen, outputs)
+            if self._named is not None and not np.isin(found, self._named).all():
+                _check_numbering(probe, rows, y, _labels(self._named, outputs), by_output=seen is None)
             if val is not None:
                 held_out = column_or_1d(val[1])
                 val = val[0], _encoded(held_out, _as_numbered(labels, held_out))
@@ -185,14 +188,14 @@ class EnsembleClassifier(ClassifierMixin, _Estimator):
             raise ValueError("A model gave NaN for some rows of X, so they have no label.")
         return labels if labels.ndim == 2 else self._output_labels[labels]
 
-    def _count_classes(self, rows: np.ndarray) -> int:
-        """Read the number of classes from the models, by a trial fit on two rows if the ensemble is unfitted."""
-        pe, (models, state) = self.ensemble, parts_of(self.ensemble)
+    def _probe(self, rows: np.ndarray) -> ProbabilisticEnsemble:
+        """Return the ensemble for arrays, after a trial fit on two rows if it is unfitted."""
+        models, state = parts_of(self.ensemble)
+        models = _for_arrays(models)
         if state.fit is None:
             options = replace(state.options, task=state.options.task or "classification", structure="diag")
-            models = _for_arrays(models)
-            pe = ProbabilisticEnsemble(models, fit(models, replace(state, options=options), rows[:2]))
-        return _columns(self._check_task(pe))
+            state = fit(models, replace(state, options=options), rows[:2])
+        return self._check_task(ProbabilisticEnsemble(models, state))
 
 
 class EnsembleRegressor(RegressorMixin, _Estimator):
@@ -251,6 +254,25 @@ def _as_numbered(labels: np.ndarray, y: np.ndarray) -> np.ndarray:
     """
     is_renumbered = y.dtype.kind in "iu" and set(y.tolist()) == set(range(len(labels)))
     return labels.argsort().argsort() if is_renumbered else labels
+
+
+def _check_numbering(
+    pe: ProbabilisticEnsemble, X: np.ndarray, y: np.ndarray, names: np.ndarray, by_output: bool
+) -> None:
+    """Numbers in place of names may count the outputs or the sorted names. Refuse them if the other reading fits."""
+    places = _as_numbered(names, y)
+    if places is names or (places == np.arange(len(names))).all():
+        return
+    some, size = slice(None, None, max(1, len(y) // _CHECKED_ROWS)), parts_of(pe)[1].options.batch_size
+    outputs = pe.predict(iter(np.split(X[some], range(size, len(y[some]), size)))).labels.cpu().numpy()
+    as_outputs, as_places = outputs == y[some], places[outputs] == y[some]
+    taken, other = (as_outputs, as_places) if by_output else (as_places, as_outputs)
+    if other.sum() - taken.sum() > 3 * np.sqrt((other != taken).sum()):  # A sign test, at three deviations.
+        cause = "the sorted names, as a meta-estimator's do" if by_output else "the outputs, and not the sorted names"
+        raise ValueError(
+            f"y holds numbers in place of the classes {names.tolist()[:10]}, and they seem to count {cause}. "
+            "Pass y by name, with classes=."
+        )
 
 
 def _encoded(y: np.ndarray, labels: np.ndarray) -> np.ndarray:

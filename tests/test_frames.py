@@ -93,6 +93,17 @@ def test_classes_survive_the_renumbering_of_meta_estimators(classes):
     assert_close(StackingClassifier([("pe", classifier)], cv=2).fit(rows, labels).transform(rows), expected, 1e-4)
 
 
+def test_numbers_in_place_of_names_are_refused_if_they_count_otherwise():
+    model, x, y = problem(200)
+    names = pd.Series(pd.Categorical.from_codes(y.numpy(), NAMES))
+    with pytest.raises(ValueError, match="count the outputs"):
+        EnsembleClassifier(wrap(model), classes=NAMES).fit(x.numpy(), y.numpy())
+    learnt = EnsembleClassifier(wrap(model, (x, names)))
+    assert learnt.fit(x.numpy(), y.numpy()).score(x.numpy(), y.numpy()) > 0.6
+    with pytest.raises(ValueError, match="count the sorted names"):
+        cross_val_predict(learnt, x.numpy(), names.to_numpy(), cv=2, method="predict_proba")
+
+
 def test_a_none_takes_no_name_among_an_exported_graphs_inputs(tmp_path):
     class Two(nn.Linear):
         def forward(self, left, right, extra=None):
