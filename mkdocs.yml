@@ -23,25 +23,28 @@ plugins:
             members_order: source
             filters: ["!^_"]
 nav:
-  - Getting started: index.md
-  - Reading the results: uncertainty.md
+  - Tutorial:
+      - Getting started: index.md
+      - Reading the results: uncertainty.md
   - How to:
-      - Decisions: decisions.md
-      - Adapt to new rows: adapting.md
-      - Folds, groups and time: related-rows.md
       - Evaluate and plot: evaluation.md
-      - Production: production.md
-      - Models: models.md
-      - Data and tasks: data.md
-      - Recipes for today's models: recipes.md
-      - Grow and reweight an ensemble: training.md
-      - Devices and processes: scale.md
-      - Come from laplace-torch: laplace-torch.md
-  - Reference:
-      - Method: method.md
+      - Wrap folds, groups and time: related-rows.md
+      - Get intervals and quantiles: regression.md
+      - Abstain, or set a threshold: decisions.md
+      - Watch for drift: drift.md
+      - Adapt to a shift: adapting.md
+      - Wrap text, speech and downloaded models: recipes.md
+      - Build an ensemble: training.md
+      - Serve and export: production.md
+      - Use devices and processes: scale.md
+  - Method:
+      - How it works: method.md
       - Limits: limits.md
       - Benchmarks: benchmarks.md
-      - The paper's experiments: paper.md
-      - File format: file-format.md
+  - Reference:
       - API: api.md
+      - Models: models.md
+      - Data and tasks: data.md
+      - Coming from laplace-torch: laplace-torch.md
+      - File format: file-format.md
       - Architecture: architecture.md

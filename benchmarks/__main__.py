@@ -12,6 +12,7 @@ NAMES = (
     "scale",
     "suite",
     "under_shift",
+    "growing_shift",
     "skewed",
     "searches",
     "auel",
@@ -28,7 +29,6 @@ NAMES = (
     "monitor_streams",
     "coverage",
     "integration",
-    "tables",
     "paper",
     "paper_network",
 )
@@ -48,11 +48,13 @@ def main() -> None:
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
     store = Store(arguments.data or arguments.cache, arguments.cache)
+    arguments.figures.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or NAMES:
         module = importlib.import_module(".suite.command" if name == "suite" else f".{name}", __package__)
         if name == "paper":
-            arguments.figures.mkdir(parents=True, exist_ok=True)
             module.run(store, arguments.figures, arguments.paper_settings)
+        elif name == "growing_shift":
+            module.run(store, arguments.figures)
         elif name == "suite":
             module.run(store, arguments.cases, arguments.seeds)
         elif name == "gate":

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from pe_wrap import select
 
 from .adapt_trial import Figures, Trial, averaged, shown
@@ -29,9 +31,12 @@ def _recipes(trial: Trial) -> dict[str, Figures]:
     random, picks = (x[:_RANDOM], y[:_RANDOM]), select(trial.wrapped(), x, _BUDGET)
     fewer = _RANDOM + select(trial.wrapped(), x[_RANDOM:], _PICKED)
     taught = trial.wrapped().adapt((x[fewer], y[fewer]))
+    picked = trial.wrapped().adapt((x[picks], y[picks]))
+    rest = x[~torch.isin(torch.arange(len(x)), picks)]
     recipes = {
         "`adapt(random)`": trial.adapted(_BUDGET),
-        "`adapt(picked)`": trial.wrapped().adapt((x[picks], y[picks])),
+        "`adapt(picked)`": picked,
+        "`adapt(picked).calibrate(rest of the pool)`": copy.copy(picked).calibrate(rest),
         "`adapt(picked).calibrate(random)`": copy.copy(taught).calibrate(random),
         "`adapt(picked).adapt(random)`": copy.copy(taught).adapt(random),
     }

@@ -1,4 +1,4 @@
-"""Latency in ONNX Runtime, beside the exported plain ensemble."""
+"""The latency of the exported graph and of `predict`, beside the bare models in ONNX Runtime and in eager PyTorch."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ def onnx_latency(
     rows = []
     for size, count in rounds.items():
         works = {kind: partial(s.run, None, {s.get_inputs()[0].name: x[:size].numpy()}) for kind, s in sessions.items()}
-        times = side_by_side(works, count)
-        rows.append([name, size, f"{1e3 * times['plain']:.2f} ms", f"{times['ours'] / times['plain']:.2f}"])
-    table(f"ONNX Runtime: {name}", ["", "batch", "plain ensemble", "with uncertainty and novelty, over that"], rows)
+        batch = x[:size].to(DEVICE)
+        times = side_by_side(works | {"eager": partial(plain.run, batch), "predict": partial(pe.predict, batch)}, count)
+        rows.append([size, *(f"{1e3 * times[kind]:.2f}" for kind in ("eager", "predict", "plain", "ours"))])
+    header = ["batch", "bare models, PyTorch", "`predict`", "bare models, ONNX", "exported ensemble, ONNX"]
+    table(f"Serving {name}, in milliseconds", header, rows)

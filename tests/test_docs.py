@@ -27,6 +27,13 @@ def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
+def recipe(name):
+    """Return what the manual defines under this name, at the start of a block."""
+    (code,) = (code for page in PAGES for _, code in blocks(page) if code.split("(")[0].endswith(f" {name}"))
+    exec(code.split("\n\n\n")[0], names := {"torch": torch, "nn": torch.nn, "F": torch.nn.functional})
+    return names[name]
+
+
 def run(*command, **options):
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | options.pop("env", {})
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True, env=environment, **options)
@@ -60,6 +67,14 @@ def test_code_blocks_run(page, first_page, tmp_path, monkeypatch):
     torch.set_rng_state(random_state)
     run_blocks(page, copy.deepcopy(names, memo=modules))
     plt.close("all")
+
+
+@pytest.mark.parametrize(("positives", "recall"), [(0, 1), (5, 1), (14, 14 / 15), (44, 41 / 45), (300, 271 / 301)])
+def test_the_threshold_for_a_recall_keeps_it_for_a_class_of_any_size(positives, recall):
+    """A new uniform score falls into each of the gaps between the known ones equally often."""
+    threshold_for = recipe("threshold_for")
+    thresholds = torch.stack([threshold_for(0.9, scores) for scores in torch.rand(2000, positives)])
+    assert 1 - thresholds.mean() == pytest.approx(recall, abs=0.005)
 
 
 def assert_same_figures(printed, shown):

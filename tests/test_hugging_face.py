@@ -15,20 +15,13 @@ from torch.optim.swa_utils import AveragedModel
 from pe_wrap import ProbabilisticEnsemble
 
 from .oracle import assert_close
-from .test_docs import ROOT, blocks
+from .test_docs import recipe
 from .test_language import EXACT, TOKENS, bart, batch_for, gpt2, halves, mean_loss, padded, t5, whisper
 
 wrap = ProbabilisticEnsemble.from_models
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"initializer_range": 0.5}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "user", "assistant", *"abcde"]
-
-
-def recipe(name):
-    """Return what the manual defines under this name."""
-    code = next(code for _, code in blocks(ROOT / "docs" / "recipes.md") if code.split("(")[0].endswith(f" {name}"))
-    exec(code.split("\n\n\n")[0], names := {"torch": torch, "nn": nn, "F": F})
-    return names[name]
 
 
 def small(kind, head, **options):

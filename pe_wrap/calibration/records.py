@@ -130,6 +130,7 @@ class Calibration:
     columns: int = 0
     """The width of the held-out inputs, or 0 if they were no table."""
     doubt: Doubt | None = None
+    """How uncertainty grows with distance from the data."""
 
     def of_members(self, members: Sequence[int]) -> Calibration:
         """Leave out the others, which must have no weight."""

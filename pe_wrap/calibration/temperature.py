@@ -1,4 +1,11 @@
-"""The temperatures, the bias and the pooling that suit the members' own logits, each held back as the rows demand."""
+"""The temperatures, the bias and the pooling that suit the members' own logits, each held back as the rows demand.
+
+With L the summed NLL without the posterior, and Tᵢ = T exp(tᵢ) for member i, they minimise
+
+    J = L + penalty(log T) + ‖b‖² / 2β² + ‖t‖² / 2 `_OWN_PRIOR`²
+
+The evidence for a bias is −J − ½ Σ log(1 + β² h), where h is a class's p(1 − p) summed over the rows.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Chooses the rule of early exit from held-out rows: the member to run first, and the examples to send on."""
+"""Chooses the rule of early exit from held-out rows: the member to run first, and the examples to send on.
+
+Each member is calibrated alone and tried as the first. The most doubtful examples go on, and so do the oddest, in the
+smallest share that keeps both losses within their slacks. The member whose rule takes the fewest passes wins, where a
+pass counts by its model's number of weights and not by its time.
+"""
 
 import warnings
 from collections.abc import Sequence

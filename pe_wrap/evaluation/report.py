@@ -65,7 +65,30 @@ class Report:
         self._results["summary"] = list(sentences(self._results))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return every figure as plain Python values. The manual's page on evaluation lists the keys."""
+        """Return every figure as plain Python values.
+
+        | Keys | Value |
+        |---|---|
+        | `["test"][method][metric]`, `["shifted"][name][method][metric]` | The metrics below |
+        | `["ood"][name][method][score]` | "auroc", "aupr" and "fpr95", against the test rows |
+        | `["intervals"]`, then any of those | `[low, high]`. The method "difference" is pe_wrap less the baseline |
+        | `["flags"]["test"]`, and by name under "ood" and "shifted" | The shares above a novelty of "0.95" and "0.99" |
+        | `["flagged"][group]` | The flagged "share" of "all" test rows, and of each predicted class |
+        | `["classes"][method][label]` | "rows", "precision" and "recall" |
+        | `["baseline"]` | The method that the verdict is against |
+        | `["accuracy_test"]` | The examples that are "better" and "worse" than its, and the sign test's "p" |
+        | `["refining_helps"]` | Whether `refine_weights` would clearly help |
+        | `["diversity"]` | Kuncheva and Whitaker's "q_statistic", "disagreement", "fleiss_kappa" and "kohavi_wolpert" |
+        | `["summary"]`, `["task"]` | The sentences, and the task's name |
+
+        The methods are "pe_wrap", "plain ensemble", "member 0" and so on, and their mean, "single members". Validation
+        labels add "temperature-scaled", "averaged, then scaled", "mean logits, scaled", "vector-scaled" and "best
+        member", as far as they apply.
+
+        The metrics are "accuracy", "nll", "brier", "ece" and "mce" (the mean and the largest calibration error in 15
+        equal bins), and "aurc" (the area under the risk-coverage curve). A regression has "nll", "rmse" and the
+        "coverage" of its 90% interval.
+        """
         return copy.deepcopy(self._results)
 
     def save(self, path: str | os.PathLike[str]) -> None:

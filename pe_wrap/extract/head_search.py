@@ -1,4 +1,10 @@
-"""Finds, on a few rows, the layers that give a model's main output, and checks them by changing their weights."""
+"""Finds, on a few rows, the layers that give a model's main output, and checks them by changing their weights.
+
+The candidates are the last linear calls whose weight does not depend on the input. The calls after each are recorded
+and replayed on chosen values. Replaying, unlike autodiff, can test linearity far from the trained weights, works in
+inference mode, and can be traced for export. Last, the model runs with other weights in the layers that passed, and
+the head's features must predict the change.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence

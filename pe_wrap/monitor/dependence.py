@@ -1,4 +1,9 @@
-"""How many neighbouring rows are worth one independent row: τ, for each of S series. docs/method.md has the rules."""
+"""How many neighbouring rows are worth one independent row: τ, for each of S series.
+
+τ is measured on the held-out rows in their order and on the stream, and the larger counts. Shuffled held-out rows show
+none, and a young stream cannot yet, so a larger one is feared for a while. The constants were chosen on the made-up
+streams of `benchmarks/monitor_streams.py`.
+"""
 
 import numpy as np
 

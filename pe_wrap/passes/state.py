@@ -44,7 +44,9 @@ class MemberFit:
 
     head: Head
     fingerprint: Fingerprint
+    """A hash of the model's weights and persistent buffers, and of its modules' classes."""
     component: Component
+    """The posterior, and the density of the features."""
     rows: int
     loss: float
     """The training loss, summed over rows, which laplace-torch's evidence needs."""
@@ -159,10 +161,12 @@ class State:
     """An ensemble without its models. Every change builds a new one, so a failure changes nothing."""
 
     options: Options
+    """Those of `from_models` that all members share, and the names of a table's columns."""
     members: tuple[MemberState, ...]
     fit: Fit | None = None
     calibration: Calibration | None = None
     sections: tuple[Section, ...] = ()
+    """One record for each feature, such as the class priors or a monitor's reference."""
     _predictives: dict[torch.device, Predictive] = field(default_factory=dict, init=False, repr=False)
 
     @property
