@@ -1,60 +1,81 @@
-"""The README's figure: confidence and accuracy as MNIST's digits are turned further and further."""
+"""The README's figure: confidence, accuracy and the flag as MNIST's digits get noisier, and as they are turned."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from pe_wrap import ProbabilisticEnsemble
 
 from .by_hand import PlainEnsemble
-from .datasets import Store
+from .datasets import Pair, Store
 from .reporting import table
-from .shifts import rotated
+from .shifts import noisy, rotated
 from .suite import images
 
-_DEGREES, _ROWS = range(0, 91, 10), 2000
-_COLOURS = {"plain ensemble": "tab:orange", "pe_wrap": "tab:blue"}
+_ROWS = 2000
+
+
+class Shift(NamedTuple):
+    name: str
+    apply: Callable[[Pair, float], Pair]
+    levels: Sequence[float]
 
 
 class Answers(NamedTuple):
     """In percent."""
 
+    plain_confidence: float
+    plain_accuracy: float
     confidence: float
     accuracy: float
+    flagged: float
+
+
+_SHIFTS = (
+    Shift("Standard deviation of the noise on MNIST", noisy, [step / 10 for step in range(11)]),
+    Shift("Degrees by which MNIST is turned", rotated, range(0, 91, 10)),
+)
 
 
 def run(store: Store, figures: Path) -> None:
-    """Draw the suite's five CNNs of the first seed, which never saw a turned digit."""
+    """Draw the suite's five CNNs of the first seed, which saw neither shift in training."""
     case = images.mnist(store, 0)
     pe, plain = ProbabilisticEnsemble.from_models(case.models, case.train, case.val), PlainEnsemble(case.models)
-    curves: dict[str, list[Answers]] = {name: [] for name in _COLOURS}
-    for degrees in _DEGREES:
-        x, y = rotated((case.test[0][:_ROWS], case.test[1][:_ROWS]), degrees)
-        curves["plain ensemble"].append(_answers(plain.run(x).cpu(), y))
-        curves["pe_wrap"].append(_answers(pe.predict(x).probs.cpu(), y))
-    rows = [[name, *(f"{own.confidence:.0f} / {own.accuracy:.0f}" for own in curve)] for name, curve in curves.items()]
-    table("Confidence / accuracy, %", ["", *(f"{degrees}°" for degrees in _DEGREES)], rows)
-    _draw(curves, figures / "shift.png")
-
-
-def _answers(probs: Tensor, y: Tensor) -> Answers:
-    confidence, labels = probs.max(1)
-    return Answers(100 * confidence.mean().item(), 100 * (labels == y).float().mean().item())
-
-
-def _draw(curves: dict[str, list[Answers]], path: Path) -> None:
-    figure, axes = plt.subplots(1, 2, figsize=(8, 2.8), layout="constrained", sharey=True)
-    for ax, (name, curve) in zip(axes, curves.items(), strict=True):
-        confidence, accuracy = zip(*curve, strict=True)
-        ax.plot(_DEGREES, confidence, color=_COLOURS[name], marker="o", markersize=4, label="mean confidence")
-        ax.plot(_DEGREES, accuracy, color="black", linestyle="--", label="accuracy")
-        ax.fill_between(_DEGREES, accuracy, confidence, color=_COLOURS[name], alpha=0.15)
-        ax.set(title=name, xlabel="MNIST digits turned by, in degrees", ylim=(0, 103))
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.legend(frameon=False, loc="lower left")
+    test = case.test[0][:_ROWS], case.test[1][:_ROWS]
+    figure, axes = plt.subplots(1, len(_SHIFTS), figsize=(8.5, 3.1), layout="constrained", sharey=True)
+    for ax, shift in zip(axes, _SHIFTS, strict=True):
+        curve = [_answers(pe, plain, *shift.apply(test, level)) for level in shift.levels]
+        rows = [
+            [f"{level:g}", *(f"{value:.0f}" for value in own)] for level, own in zip(shift.levels, curve, strict=True)
+        ]
+        table(shift.name, ["", *Answers._fields], rows)
+        _draw(ax, shift, curve)
     axes[0].set_ylabel("%")
-    figure.savefig(path, dpi=100)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(figures / "shift.png", dpi=100)
+
+
+def _answers(pe: ProbabilisticEnsemble, plain: PlainEnsemble, x: Tensor, y: Tensor) -> Answers:
+    out, (plain_confidence, plain_labels) = pe.predict(x), plain.run(x).cpu().max(1)
+    by_row = plain_confidence, plain_labels == y, out.probs.amax(1), out.labels.cpu() == y, out.novelty > 0.95
+    return Answers(*(100 * values.float().mean().item() for values in by_row))
+
+
+def _draw(ax: Axes, shift: Shift, curve: Sequence[Answers]) -> None:
+    lines = {
+        "plain ensemble: confidence": ([own.plain_confidence for own in curve], "tab:orange", "-"),
+        "plain ensemble: accuracy": ([own.plain_accuracy for own in curve], "tab:orange", "--"),
+        "pe_wrap: confidence": ([own.confidence for own in curve], "tab:blue", "-"),
+        "pe_wrap: accuracy": ([own.accuracy for own in curve], "tab:blue", "--"),
+        "pe_wrap: rows flagged": ([own.flagged for own in curve], "tab:green", ":"),
+    }
+    for label, (values, colour, style) in lines.items():
+        ax.plot(shift.levels, values, color=colour, linestyle=style, label=label)
+    ax.set(xlabel=shift.name, ylim=(0, 103))
+    ax.spines[["top", "right"]].set_visible(False)

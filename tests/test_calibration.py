@@ -190,7 +190,8 @@ def test_a_known_temperature_and_bias_are_recovered_and_shown():
     assert pe.temperature == pytest.approx(3, rel=0.04)
     shown = [float(value) for value in repr(pe).split("bias=[")[1].split("]")[0].split(",")]
     assert shown == pytest.approx((-offset).tolist(), abs=0.08)
-    assert (pe.predict(x).probs - truth).abs().max() < 0.03
+    assert (without_doubt(pe).predict(x).probs - truth).abs().max() < 0.03
+    assert (pe.predict(x).probs - truth).abs().mean() < 0.005
     assert (pe.sample(x, 2000).softmax(-1).mean(0) - truth).abs().max() < 0.03
     assert (pe(x).exp() - truth).abs().max() < 0.03
     pe.calibrate(val, class_bias=False)

@@ -38,7 +38,11 @@ def test_the_rule_adds_epistemic_uncertainty_and_leaves_novelty_alone(task):
         assert_close(out.total, before.total * (1 + added), 1e-4)
         return
     shares = without_doubt(pe).predict(problem(task).val[0]).probs.mean(0)
-    assert_close(out.probs, (before.probs + added * shares) / (1 + added), 1e-3)
+    power = 1 / (1 + 15 * added)
+    tempered = shares * (before.probs / shares) ** power
+    others = (1 - shares) * ((1 - before.probs) / (1 - shares)) ** power
+    tempered /= tempered + others if task == "multilabel" else tempered.sum(1, keepdim=True)
+    assert_close(out.probs, (tempered + added * shares) / (1 + added), 1e-3)
     assert_close(out.total, entropy(torch.stack([1 - out.probs, out.probs], -1) if task == "multilabel" else out.probs))
 
 

@@ -15,6 +15,7 @@ from ..base.rows import ALL, chunks, stacked, take
 from ..base.settings import CPU, with_float64
 from ..base.table import FeatureTable
 from ..laplace import Draws
+from ..laplace.discrete import Discrete
 from .predictive import Predictive
 
 _CERTAIN = 10.0
@@ -86,18 +87,17 @@ def _add_doubt(
             start += own.shape[1]
             if found.doubt is None:
                 continue
-            if not likelihood.discrete:
-                fields = likelihood.summarise(found, predictive.weights)
+            fields = likelihood.summarise(found, predictive.weights)
+            if not isinstance(likelihood, Discrete):
                 added = likelihood.doubted(fields, found.doubt).epistemic - fields.epistemic
                 own += added.sqrt().to(draws) * torch.special.ndtri(picks.clamp(min=1e-7))
                 continue
-            shares = found.doubt.shares[-outputs:].to(draws).expand(outputs)
+            moved = likelihood.moved(fields, found.doubt)
+            shares = moved.unknown().to(draws)
             if likelihood.coupled:
-                answers = F.one_hot(
-                    torch.searchsorted(shares.cumsum(0), picks[..., 0].contiguous()).clamp(max=outputs - 1), outputs
-                )
-                logits = (_CERTAIN + math.log(outputs)) * (answers - 1 / outputs)
+                answers = (shares[..., 0].cumsum(1) < picks).sum(2).clamp(max=outputs - 1)
+                logits = (_CERTAIN + math.log(outputs)) * (F.one_hot(answers, outputs) - 1 / outputs)
             else:
-                logits = torch.where(picks < shares, _CERTAIN, -_CERTAIN)
-            is_lost = (chances[:, None, None] < found.doubt.chance.to(draws)) & ~own.isnan()
+                logits = torch.where(picks < shares[:, 1], _CERTAIN, -_CERTAIN)
+            is_lost = (chances[:, None, None] < moved.chance.to(draws)) & ~own.isnan()
             own.copy_(torch.where(is_lost, logits, own))

@@ -1,21 +1,41 @@
-"""What the likelihoods of labels share: their integration points, and the split of entropy."""
+"""What the likelihoods of labels share: their integration points, the split of entropy, and doubt from distance."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..base.fields import Fields
-from .likelihood import Likelihood, RowDoubt
+from .likelihood import Draws, Likelihood, RowDoubt, log_mix
 
 MAX_DRAWS = 2**16
 _MAX_ENTRIES = 2**24
 """The most that a user's number of points, times the number of outputs, may be."""
+_TEMPERING = 15.0
+"""How much a row's temperature rises for each unit of `RowDoubt.odds`."""
+_LEAST = 1e-30
+
+
+class Moved(NamedTuple):
+    """The probabilities of K answers to G questions, before and after doubt. A softmax is one question."""
+
+    before: Tensor
+    """(B, K, G)."""
+    after: Tensor
+    chance: Tensor
+    """(B, G): the least chance of an unknown answer, in place of the members', that accounts for the difference."""
+
+    def unknown(self) -> Tensor:
+        """Return (B, K, G): the probabilities of that answer."""
+        added = (self.after - (1 - self.chance[:, None]) * self.before).clamp(min=_LEAST)
+        return added / added.sum(1, keepdim=True)
 
 
 class Discrete(Likelihood):
     discrete = True
     # A wider prior adds variance only where the training features never pointed, which costs held-out rows little.
     prior_factor = 0.01
-    doubt_slope = 0.02
+    doubt_slope = 0.01
 
     def count_draws(self, outputs: int, given: int | None) -> int:
         """Return `given`, or else 40, or the 2C that whitening needs, but no more than keeps S·C under 2¹⁸."""
@@ -26,15 +46,27 @@ class Discrete(Likelihood):
             raise ValueError(f"With {outputs:,} outputs, draws_per_member can be at most {most:,}; got {given:,}.")
         return given
 
+    def mixed(self, draws: Draws, logs: Tensor, weights: Tensor) -> Tensor:
+        """This includes any doubt."""
+        mixed = log_mix(logs, weights)
+        if draws.doubt is None:
+            return mixed
+        probs, sizes = self._alternatives(mixed.exp()), None
+        if draws.log_sizes is not None:
+            sizes = self._alternatives(log_mix(logs + draws.log_sizes, weights).exp()) / probs.clamp(min=_LEAST)
+        moved = self._moved(probs, draws.doubt, sizes)
+        return torch.where(draws.doubt.odds > 0, moved.clamp(min=_LEAST).log().flatten(1), mixed)
+
     def doubted(self, fields: Fields, doubt: RowDoubt) -> Fields:
         """An unknown answer has no aleatoric part."""
-        chance, count = doubt.chance, fields.probs.shape[1]
-        probs = fields.probs.lerp(doubt.shares[-count:], chance)
+        moved = self.moved(fields, doubt)
+        total, chance = -p_log_p(moved.after).sum(1), moved.chance
         if fields.noes is None:
-            noes, labels, total, chance = fields.noes, probs.argmax(1), -p_log_p(probs).sum(1), chance[:, 0]
+            probs, total, chance = moved.after[..., 0], total[:, 0], chance[:, 0]
+            noes, labels = fields.noes, probs.argmax(1)
         else:
-            noes = fields.noes.lerp(doubt.shares[:count], chance)
-            labels, total = (probs > noes).long(), -p_log_p(probs) - p_log_p(noes)
+            noes, probs = moved.after.unbind(1)
+            labels = (probs > noes).long()
         # Rows without doubt keep the digits of a small epistemic term, and NaN keeps its label.
         aleatoric, is_changed = fields.aleatoric * (1 - chance), (chance > 0) & (fields.labels >= 0)
         epistemic = torch.where(
@@ -44,6 +76,27 @@ class Discrete(Likelihood):
         return fields._replace(
             probs=probs, noes=noes, labels=labels, total=aleatoric + epistemic, aleatoric=aleatoric, epistemic=epistemic
         )
+
+    def moved(self, fields: Fields, doubt: RowDoubt) -> Moved:
+        """Apply the doubt to the probabilities of `summarise`."""
+        before = fields.probs[..., None] if fields.noes is None else torch.stack([fields.noes, fields.probs], dim=1)
+        after = torch.where(doubt.odds[..., None] > 0, self._moved(before, doubt), before)
+        kept = (after.clamp(min=_LEAST) / before.clamp(min=_LEAST)).amin(1)
+        return Moved(before, after, chance=(1 - kept).clamp(min=0))
+
+    def _moved(self, probs: Tensor, doubt: RowDoubt, sizes: Tensor | None = None) -> Tensor:
+        """Temper (B, K, G) probabilities towards the shares, and mix those in. A column may stand for `sizes` classes.
+
+        Tempering lowers the confidence of a row that was in some doubt already. Mixing bounds the loss of a sure one.
+        """
+        odds, shares = doubt.odds[..., None], self._alternatives(doubt.shares).clamp(min=_LEAST)
+        tempered = shares * (probs.clamp(min=_LEAST) / shares).pow(1 / (1 + _TEMPERING * odds))
+        total = (tempered if sizes is None else tempered * sizes).sum(1, keepdim=True)
+        return (tempered / total).lerp(shares, odds / (1 + odds))
+
+    def _alternatives(self, values: Tensor) -> Tensor:
+        """Arrange (..., J) outcomes as (..., K, G): G questions, each with K answers that exclude each other."""
+        return values.unflatten(-1, (-1, 1) if self.coupled else (2, -1))
 
     def log_epistemic(self, fields: Fields) -> Tensor:
         """The epistemic term is a difference of entropies. The floors keep its rounding error from being ranked."""

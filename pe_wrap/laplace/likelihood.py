@@ -22,19 +22,13 @@ if TYPE_CHECKING:
 class RowDoubt(NamedTuple):
     """What some rows' distance from the data adds to their uncertainty.
 
-    A regression's total variance is multiplied by 1 + odds. For labels, these are the odds that the members know
-    nothing of a row, whose answer is then an unknown one, drawn by the `shares`.
+    A regression's total variance is multiplied by 1 + odds. Probabilities move towards the `shares`; see `Discrete`.
     """
 
     odds: Tensor
     """(B, 1)."""
     shares: Tensor
     """(J,), or (1,) if they are equal: those of the outcomes of `Likelihood.log_terms`."""
-
-    @property
-    def chance(self) -> Tensor:
-        """(B, 1): the odds as a probability."""
-        return self.odds / (1 + self.odds)
 
 
 class Draws(NamedTuple):
@@ -68,15 +62,6 @@ class Draws(NamedTuple):
     def variance(self) -> Tensor:
         """Return (N, B, C): a regression's posterior variance."""
         return (self.factor * self.offsets)[..., 0].square()
-
-    def mixed(self, logs: Tensor, weights: Tensor) -> Tensor:
-        """Return the mixture's (B, J) log-probabilities from the members', with any doubt."""
-        mixed = log_mix(logs, weights)
-        if self.doubt is None:
-            return mixed
-        odds, shares = self.doubt
-        doubted = torch.logaddexp(mixed, odds.clamp(min=1e-30).log() + shares.log()) - odds.log1p()
-        return torch.where(odds > 0, doubted, mixed)
 
     def plain(self) -> Draws:
         """Leave out the posteriors."""
@@ -273,7 +258,11 @@ class Likelihood(ABC):
     def nll(self, draws: Draws, weights: Tensor, targets: Tensor) -> Tensor:
         """Return (B, J): terms that sum to the mixture's negative log-likelihood, output by output."""
         logs, observed = self.log_terms(draws, targets)
-        return -observed * (draws.mixed(logs, weights) if self.discrete else log_mix(logs, weights))
+        return -observed * self.mixed(draws, logs, weights)
+
+    def mixed(self, draws: Draws, logs: Tensor, weights: Tensor) -> Tensor:
+        """Return the mixture's (B, J) log-probabilities from the members'."""
+        return log_mix(logs, weights)
 
     def are_hard(self, targets: Tensor) -> bool:
         """Tell whether the (B, C) targets name outcomes, so that `label_probs` is enough for their NLL."""

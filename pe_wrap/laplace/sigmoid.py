@@ -45,7 +45,7 @@ class Multilabel(Discrete):
         return uncertainty._replace(probs=yes, noes=no, labels=torch.where(yes.isnan(), -1, (yes > no).long()))
 
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
-        no, yes = draws.mixed(_log_probs(draws), weights).chunk(2, dim=-1)
+        no, yes = self.mixed(draws, _log_probs(draws), weights).chunk(2, dim=-1)
         return yes - no
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class Binary(Multilabel):
         return with_classes(uncertainty.map(lambda value: value[..., 0]), torch.cat([no, yes], dim=-1))
 
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
-        return draws.mixed(_log_probs(draws), weights)
+        return self.mixed(draws, _log_probs(draws), weights)
 
 
 def _integrate(draws: Draws, weights: Tensor) -> tuple[Tensor, Tensor, Fields]:

@@ -74,7 +74,7 @@ class Classification(Discrete):
         return with_classes(split_entropy(-p_log_p(mean).sum(-1), aleatoric, probs.dtype), mean.to(probs.dtype))
 
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
-        return draws.mixed(_log_probs(draws), weights)
+        return self.mixed(draws, _log_probs(draws), weights)
 
     def logit_summary(self, draws: Draws, weights: Tensor) -> Tensor:
         """Return (B, 3): the column of the highest mean logit, that logit, and the second highest."""

@@ -122,7 +122,7 @@ class Vocabulary(Classification):
         return False
 
     def output(self, draws: Draws, weights: Tensor) -> Tensor:
-        return draws.mixed(self._logs(draws), weights)
+        return self.mixed(draws, self._logs(draws), weights)
 
     def log_terms(self, draws: Draws, targets: Tensor) -> tuple[Tensor, Tensor]:
         return self._logs(draws).clamp(min=-1e30), targets
