@@ -129,7 +129,7 @@ def _timm() -> Iterator[tuple[str, Callable[[], Built]]]:
     def build(name: str) -> Built:
         model = timm.create_model(name, num_classes=5)
         for parameter in (parameter for parameter in model.parameters() if not parameter.any()):
-            parameter.normal_(0, 0.01)
+            nn.init.normal_(parameter, 0, 0.01)
         with suppress(Exception):  # Small images save time, where the model takes them.
             model.eval()(x := torch.randn(4, 3, 64, 64))
             return model, {"x": x}, {}

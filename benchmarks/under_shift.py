@@ -17,7 +17,7 @@ from .datasets import Store
 from .reporting import table
 from .shifted_sets import Shifted, cases
 from .suite.case import batches, outputs
-from .suite.metrics import aurocs
+from .suite.metrics import aurocs, ece
 from .suite.registry import CASES
 
 OURS, BEFORE, PLAIN = "pe_wrap", "without distance", "plain ensemble"
@@ -34,6 +34,7 @@ def run(store: Store) -> None:
     """Print the suite's table, the classifiers', and then the regressions'."""
     on_the_suite(store)
     nlls: Figures = defaultdict(dict)
+    eces: Figures = defaultdict(dict)
     inside: Figures = defaultdict(dict)
     scores: Figures = defaultdict(dict)
     for case in cases(store):
@@ -54,9 +55,11 @@ def run(store: Store) -> None:
                     )
                 else:
                     nlls[method][case.name, name] = -out.log_prob(y).mean().item()
+                    eces[method][case.name, name] = ece(out.probs, y)
             for method, logs in peers(x, list(features)).items() if peers else ():
                 nlls[method][case.name, name] = F.nll_loss(logs, y).item()
-    _classifiers(nlls)
+                eces[method][case.name, name] = ece(logs.exp(), y)
+    _classifiers(nlls, eces)
     rows = [
         [
             method,
@@ -92,7 +95,7 @@ def on_the_suite(store: Store) -> None:
     table("Test NLL", ["", BEFORE, OURS], rows)
 
 
-def _classifiers(nlls: Figures) -> None:
+def _classifiers(nlls: Figures, eces: Figures) -> None:
     rows = []
     for method, own in nlls.items():
         ordinary, shifted = _of(own, ordinary=True), _of(own, ordinary=False)
@@ -100,6 +103,7 @@ def _classifiers(nlls: Figures) -> None:
             [
                 method,
                 *(f"{sum(some.values()) / sum(nlls[PLAIN][key] for key in some):.3f}" for some in (ordinary, shifted)),
+                f"{mean(_of(eces[method], ordinary=False).values()):.1f}",
                 f"{own[_TURNED] / nlls[PLAIN][_TURNED]:.2f}",
                 *(
                     f"{max(value - nlls[BEFORE][key] for key, value in some.items()):+.4f}"
@@ -107,7 +111,7 @@ def _classifiers(nlls: Figures) -> None:
                 ),
             ]
         )
-    header = ["", "ordinary", "shifted", "MNIST turned by 60°", "worst ordinary", "worst shifted"]
+    header = ["", "ordinary", "shifted", "their ECE, %", "MNIST turned by 60°", "worst ordinary", "worst shifted"]
     title = (
         f"NLL over the plain ensemble's on {len(_of(nlls[OURS], False))} shifted sets, and the worst rise over {BEFORE}"
     )

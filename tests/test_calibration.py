@@ -192,8 +192,8 @@ def test_a_known_temperature_and_bias_are_recovered_and_shown():
     assert shown == pytest.approx((-offset).tolist(), abs=0.08)
     assert (without_doubt(pe).predict(x).probs - truth).abs().max() < 0.03
     assert (pe.predict(x).probs - truth).abs().mean() < 0.005
-    assert (pe.sample(x, 2000).softmax(-1).mean(0) - truth).abs().max() < 0.03
-    assert (pe(x).exp() - truth).abs().max() < 0.03
+    assert (without_doubt(pe).sample(x, 2000).softmax(-1).mean(0) - truth).abs().max() < 0.03
+    assert (without_doubt(pe)(x).exp() - truth).abs().max() < 0.03
     pe.calibrate(val, class_bias=False)
     assert "bias" not in repr(pe)
     assert (pe.predict(x).labels == model(x).argmax(1)).float().mean() > 0.99

@@ -15,6 +15,7 @@ from pe_wrap import Monitor, ProbabilisticEnsemble, evaluate, select
 from pe_wrap.base.rows import Layout
 from pe_wrap.base.table import FeatureTable, MemberFeatures
 from pe_wrap.laplace import Draws
+from pe_wrap.laplace.likelihood import RowDoubt
 from pe_wrap.laplace.vocabulary import Vocabulary
 
 from .oracle import assert_close, entropy
@@ -67,6 +68,20 @@ def test_a_shortened_row_has_its_labels_probability_at_any_temperature(size, sof
         found = Vocabulary().nll(draws, torch.ones(1), short.targets).sum(1)
         expected = F.cross_entropy(logits[0].double() / temperature, targets.double(), reduction="none")
         torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=4e-3)
+
+
+@pytest.mark.parametrize(("members", "tolerance"), [(1, 0.004), (2, 0.02)])
+def test_a_shortened_row_is_tempered_as_a_whole_one_is(members, tolerance):
+    logits, labels = 3 * torch.randn(40, WORDS) + 0.5 * torch.randn(members, 40, WORDS), torch.randint(WORDS, (40,))
+    found = [MemberFeatures(own, Layout((40,), -1), ()) for own in logits]
+    short = Vocabulary().shorten(FeatureTable(found, targets=F.one_hot(labels, WORDS).float()))
+    mean = torch.stack([member.logits for member in short.members])
+    draws = Draws(mean, mean, log_sizes=torch.stack([member.shortlist.log_sizes for member in short.members])).plain()
+    doubt = RowDoubt(odds=torch.full((40, 1), 0.04), shares=torch.tensor([1 / WORDS]))
+    losses = Vocabulary().nll(draws._replace(doubt=doubt), torch.ones(members) / members, short.targets).sum(1)
+    tempered = (logits.softmax(2).mean(0).log() / 1.6).softmax(1)
+    expected = F.nll_loss(((tempered + 0.04 / WORDS) / 1.04).log(), labels, reduction="none")
+    assert (losses - expected).abs().mean() < tolerance
 
 
 def test_the_posterior_is_kroneckers_with_a_diagonal_class_factor():
