@@ -17,7 +17,7 @@ from .datasets import Store
 from .reporting import table
 from .shifted_sets import Shifted, cases
 from .suite.case import batches, outputs
-from .suite.metrics import aurocs, ece
+from .suite.metrics import aurocs, quality
 from .suite.registry import CASES
 
 OURS, BEFORE, PLAIN = "pe_wrap", "without distance", "plain ensemble"
@@ -55,10 +55,10 @@ def run(store: Store) -> None:
                     )
                 else:
                     nlls[method][case.name, name] = -out.log_prob(y).mean().item()
-                    eces[method][case.name, name] = ece(out.probs, y)
+                    eces[method][case.name, name] = quality(out.probs, y)["ECE"]
             for method, logs in peers(x, list(features)).items() if peers else ():
                 nlls[method][case.name, name] = F.nll_loss(logs, y).item()
-                eces[method][case.name, name] = ece(logs.exp(), y)
+                eces[method][case.name, name] = quality(logs.exp(), y)["ECE"]
     _classifiers(nlls, eces)
     rows = [
         [
