@@ -12,13 +12,13 @@ from torch import Tensor
 from ..base.rows import ALL
 from ..base.settings import CPU, computing, without_autocast
 from ..base.table import FeatureTable, MemberFeatures
+from ..calibration.doubt import calibrated_draws
 from ..calibration.records import Calibration, Scaling
 from ..calibration.sets import CalibrationSet
 from ..data.overlap import RowSketch
 from ..extract.models import Models
 from ..extract.tables import extract
 from ..laplace import Likelihood
-from ..laplace.mixture import Moments
 from ..laplace.vocabulary import MOST_DENSE
 from ..ood.density import Growth, layer_pieces
 from ..passes.blocks import FOLDS, Split
@@ -114,7 +114,7 @@ def adapt(models: Models, state: State, data: Any, groups: Any) -> HeldOut:
         judged = min(split.size, math.ceil(split.size * _JUDGES / examples))
         unadapted = fold_set(mixture, split.where(lambda fold: fold < judged), seed, share=1 / FOLDS)
         assert unadapted is not None
-        error_before = _error([unadapted], state.weights, before.scaling)
+        error_before = _error([unadapted], state.weights, before)
 
         table, folds_of_rows = _learnt_from(state, split, count, generator)
         used = folds_of_rows != torch.tensor([*range(judged), -1])[:, None]  # The last fit uses all, and is kept.
@@ -129,7 +129,7 @@ def adapt(models: Models, state: State, data: Any, groups: Any) -> HeldOut:
     held_out = calibrate(models, Reading(final, folds, shaped="heads"), options, kept=kept)
     after, record = replace(step.rescale(held_out.state.applied), options=before.options), step.record
     with without_autocast(CPU):
-        error = _error([fold.rows for fold in folds], state.weights, after.scaling)
+        error = _error([fold.rows for fold in folds], state.weights, after)
     adaptation = Adaptation(
         rows=table.size + (earlier.rows if earlier else 0),
         error_before=error_before,
@@ -265,11 +265,12 @@ def _updated(
     return replace(fit, component=component, rows=fit.rows + count)
 
 
-def _error(sets: Sequence[CalibrationSet], weights: Tensor, scaling: Scaling) -> float:
-    """Return the error rate, or a regression's root mean squared error."""
+def _error(sets: Sequence[CalibrationSet], weights: Tensor, calibration: Calibration) -> float:
+    """Return the error rate of `predict`, or a regression's root mean squared error."""
     likelihood = sets[0].mixture.likelihood
-    moments = Moments.joined([own.moments.without_roots() for own in sets])
-    targets = torch.cat([own.targets for own in sets if own.targets is not None])
-    outputs = likelihood.output(scaling(moments.plain()), weights.to(moments.mean.dtype).to(moments.mean.device))
-    error = float(likelihood.errors(outputs, targets).cpu().double().nanmean())
+    errors = [
+        likelihood.errors(likelihood.output(draws, weights.to(draws.mean)), targets).cpu()
+        for draws, targets in calibrated_draws(sets, weights, calibration)
+    ]
+    error = float(torch.cat(errors).double().nanmean())
     return error if likelihood.discrete else error**0.5

@@ -35,7 +35,7 @@ def with_doubt(
     doubt = Doubt(curves, likelihood.doubt_slope, shares)
 
     factors, totals = [0.0, *(0.5**k for k in range(_HALVINGS))], torch.zeros(1 + _HALVINGS, dtype=torch.float64)
-    for draws, targets in _draws(sets, weights, replace(calibration, doubt=doubt)):
+    for draws, targets in calibrated_draws(sets, weights, replace(calibration, doubt=doubt)):
         plain = draws.plain() if likelihood.discrete else draws
         for index, factor in enumerate(factors):
             own = draws.doubt and draws.doubt._replace(odds=factor * draws.doubt.odds)
@@ -52,11 +52,16 @@ def with_warp(sets: Sequence[CalibrationSet], weights: Tensor, calibration: Cali
     """Let a regression's distribution follow the rows' errors."""
     if calibration.noise is None:
         return calibration
-    found = torch.cat([scores(draws, weights, targets) for draws, targets in _draws(sets, weights, calibration)])
+    found = torch.cat(
+        [scores(draws, weights, targets) for draws, targets in calibrated_draws(sets, weights, calibration)]
+    )
     return replace(calibration, noise=replace(calibration.noise, warp=fit_warp(found)))
 
 
-def _draws(sets: Sequence[CalibrationSet], weights: Tensor, calibration: Calibration) -> Iterator[tuple[Draws, Tensor]]:
+def calibrated_draws(
+    sets: Sequence[CalibrationSet], weights: Tensor, calibration: Calibration
+) -> Iterator[tuple[Draws, Tensor]]:
+    """Yield what `predict` would average over, with the targets, for a few rows at a time."""
     for own in sets:
         assert own.targets is not None
         predictive = Predictive(own.mixture, weights, calibration)
