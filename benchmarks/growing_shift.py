@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
+import torch.nn.functional as F
 from matplotlib.axes import Axes
 from torch import Tensor
 
@@ -28,13 +29,15 @@ class Shift(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """In percent."""
+    """In percent, but for the NLLs."""
 
     plain_confidence: float
     plain_accuracy: float
     confidence: float
     accuracy: float
     flagged: float
+    plain_nll: float
+    nll: float
 
 
 _SHIFTS = (
@@ -52,7 +55,7 @@ def run(store: Store, figures: Path) -> None:
     for ax, shift in zip(axes, _SHIFTS, strict=True):
         curve = [_answers(pe, plain, *shift.apply(test, level)) for level in shift.levels]
         rows = [
-            [f"{level:g}", *(f"{value:.0f}" for value in own)] for level, own in zip(shift.levels, curve, strict=True)
+            [f"{level:g}", *(f"{value:.3g}" for value in own)] for level, own in zip(shift.levels, curve, strict=True)
         ]
         table(shift.name, ["", *Answers._fields], rows)
         _draw(ax, shift, curve)
@@ -62,9 +65,11 @@ def run(store: Store, figures: Path) -> None:
 
 
 def _answers(pe: ProbabilisticEnsemble, plain: PlainEnsemble, x: Tensor, y: Tensor) -> Answers:
-    out, (plain_confidence, plain_labels) = pe.predict(x), plain.run(x).cpu().max(1)
+    out, plain_probs = pe.predict(x), plain.run(x).cpu()
+    plain_confidence, plain_labels = plain_probs.max(1)
     by_row = plain_confidence, plain_labels == y, out.probs.amax(1), out.labels.cpu() == y, out.novelty > 0.95
-    return Answers(*(100 * values.float().mean().item() for values in by_row))
+    nlls = (F.nll_loss(probs.log(), y).item() for probs in (plain_probs, out.probs.cpu()))
+    return Answers(*(100 * values.float().mean().item() for values in by_row), *nlls)
 
 
 def _draw(ax: Axes, shift: Shift, curve: Sequence[Answers]) -> None:

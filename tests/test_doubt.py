@@ -38,7 +38,7 @@ def test_the_rule_adds_epistemic_uncertainty_and_leaves_novelty_alone(task):
         assert_close(out.total, before.total * (1 + added), 1e-4)
         return
     shares = without_doubt(pe).predict(problem(task).val[0]).probs.mean(0)
-    power = 1 / (1 + 15 * added)
+    power = 1 / (1 + 15 * added).clamp(max=1.5)
     tempered = shares * (before.probs / shares) ** power
     others = (1 - shares) * ((1 - before.probs) / (1 - shares)) ** power
     tempered /= tempered + others if task == "multilabel" else tempered.sum(1, keepdim=True)

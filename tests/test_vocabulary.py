@@ -79,7 +79,7 @@ def test_a_shortened_row_is_tempered_as_a_whole_one_is(members, tolerance):
     draws = Draws(mean, mean, log_sizes=torch.stack([member.shortlist.log_sizes for member in short.members])).plain()
     doubt = RowDoubt(odds=torch.full((40, 1), 0.04), shares=torch.tensor([1 / WORDS]))
     losses = Vocabulary().nll(draws._replace(doubt=doubt), torch.ones(members) / members, short.targets).sum(1)
-    tempered = (logits.softmax(2).mean(0).log() / 1.6).softmax(1)
+    tempered = (logits.softmax(2).mean(0).log() / 1.5).softmax(1)
     expected = F.nll_loss(((tempered + 0.04 / WORDS) / 1.04).log(), labels, reduction="none")
     assert (losses - expected).abs().mean() < tolerance
 

@@ -11,8 +11,8 @@ from .likelihood import Draws, Likelihood, RowDoubt, log_mix
 MAX_DRAWS = 2**16
 _MAX_ENTRIES = 2**24
 """The most that a user's number of points, times the number of outputs, may be."""
-_TEMPERING = 15.0
-"""How much a row's temperature rises for each unit of `RowDoubt.odds`."""
+_TEMPERING, _HOTTEST = 15.0, 1.5
+"""How much a row's temperature rises for each unit of `RowDoubt.odds`, and how far: distant rows can still be right."""
 _LEAST = 1e-30
 
 
@@ -90,7 +90,8 @@ class Discrete(Likelihood):
         Tempering lowers the confidence of a row that was in some doubt already. Mixing bounds the loss of a sure one.
         """
         odds, shares = doubt.odds[..., None], self._alternatives(doubt.shares).clamp(min=_LEAST)
-        tempered = shares * (probs.clamp(min=_LEAST) / shares).pow(1 / (1 + _TEMPERING * odds))
+        temperature = (1 + _TEMPERING * odds).clamp(max=_HOTTEST)
+        tempered = shares * (probs.clamp(min=_LEAST) / shares).pow(1 / temperature)
         total = (tempered if sizes is None else tempered * sizes).sum(1, keepdim=True)
         return (tempered / total).lerp(shares, odds / (1 + odds))
 
