@@ -1,8 +1,6 @@
 """The posterior against laplace-torch on the whole model, its prior, its numerics and the paper's properties."""
 
 import math
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -225,13 +223,3 @@ def test_the_prior_maximises_laplace_torchs_evidence(structure):
     evidence = member.to_laplace().log_marginal_likelihood
     priors = member.prior_precision * torch.tensor([0.99, 1, 1.01], dtype=torch.float64)
     assert torch.stack([evidence(prior) for prior in priors]).argmax() == 1
-
-
-def test_a_fit_leaves_no_thread_and_no_start_method_behind():
-    code = """
-import multiprocessing, threading, torch, pe_wrap
-pe_wrap.ProbabilisticEnsemble.from_models(torch.nn.Linear(2, 3), (torch.randn(30, 2), torch.arange(30) % 3))
-multiprocessing.set_start_method("spawn")
-assert threading.active_count() == 1
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -93,13 +93,15 @@ def test_a_member_in_train_mode_is_evaluated_as_in_eval_mode():
     assert torch.equal(found.predict(data[0]).epistemic, expected.predict(data[0]).epistemic)
 
 
-def test_import_is_light_and_fitting_is_quiet():
+def test_import_is_light_and_a_fit_leaves_nothing_behind():
     done = python(
-        "import logging, sys, warnings, torch, pe_wrap\n"
+        "import logging, multiprocessing, sys, threading, warnings, torch, pe_wrap\n"
         "assert not {'laplace', 'sklearn', 'scipy', 'matplotlib', 'torch._dynamo'} & set(sys.modules)\n"
         "filters = list(warnings.filters)\n"
         "pe_wrap.ProbabilisticEnsemble.from_models(torch.nn.Linear(2, 3), (torch.randn(9, 2), torch.arange(9) % 3))\n"
         "assert 'laplace' in sys.modules and logging.root.handlers == [] and warnings.filters == filters\n"
+        "multiprocessing.set_start_method('spawn')\n"
+        "assert threading.active_count() == 1\n"
     )
     assert (done.stdout, done.stderr) == ("", "")
 
