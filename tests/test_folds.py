@@ -122,3 +122,19 @@ def test_one_member_that_overfits_is_no_fold():
     _, (x, y), draw = case()
     models = [trained(mlp(3, 32, 16), "classification", x, y), trained(torch.nn.Linear(16, 3), "classification", x, y)]
     assert "calibrated" in repr(wrap(models, (x, y), draw(400, 5)))
+
+
+def test_a_regression_is_refused_other_splits():
+    with pytest.raises(ValueError, match="very splits that the models were trained by"):
+        wrap(*case("regression")[:2], folds=KFold(4, shuffle=True, random_state=1).split(range(400)))
+
+
+def test_members_with_noise_of_their_own_are_as_sure_together_as_they_are_right():
+    """Each of five linear members has the true weights plus independent noise, which their mean mostly loses."""
+    truth, x = 0.4 * torch.randn(2, 40), torch.randn(8000, 40)
+    y = torch.multinomial((x @ truth.T).softmax(1), 1)[:, 0]
+    models = [torch.nn.Linear(40, 2, bias=False).requires_grad_(False) for _ in range(5)]
+    for model in models:
+        model.weight.copy_(truth + 0.15 * torch.randn_like(truth))
+    out = wrap(models, (x[:2000], y[:2000]), folds=KFold(5).split(range(2000))).predict(x[2000:])
+    assert abs(out.probs.amax(1).mean() - (out.labels == y[2000:]).float().mean()) < 0.02

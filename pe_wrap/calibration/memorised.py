@@ -15,6 +15,10 @@ from ..laplace import Likelihood
 
 _CLEAR = 3.0
 """The standard errors from which one loss counts as higher than another."""
+_OTHER_SPLITS = (
+    "on most hard rows one model alone is wrong, as if it alone had not seen them, but not the one that folds "
+    "says. Pass the very splits that the models were trained by, with the rows in the same order"
+)
 
 
 class TrainingLosses(NamedTuple):
@@ -38,6 +42,13 @@ def member_losses(likelihood: Likelihood, table: FeatureTable, noise: Tensor | N
             each.append((losses if noise is None else losses / noise.float()).nansum(1))
         found.append(torch.stack(each, dim=1))
     return torch.cat(found)
+
+
+def member_errors(table: FeatureTable) -> Tensor:
+    """Return (examples, N): a regression's signed errors on its first output, summed in each example, on the CPU."""
+    assert table.targets is not None
+    errors = torch.stack([member.logits[:, 0].cpu() - table.targets[:, 0] for member in table.members], dim=1)
+    return table.totals(take(errors, table.rows))
 
 
 def about_one_fold(losses: Tensor, trained: Tensor) -> str | None:
@@ -70,11 +81,25 @@ def about_splits(losses: Tensor, trained: Tensor, held_out: Tensor) -> str | Non
         )
     highest, second = losses.topk(2).values.T
     if _is_higher(highest / 2, unseen) and _is_higher(highest / 3, second):
-        return (
-            "on most hard rows one model alone is wrong, as if it alone had not seen them, but not the one that folds "
-            "says. Pass the very splits that the models were trained by, with the rows in the same order"
-        )
+        return _OTHER_SPLITS
     return None
+
+
+def about_errors(errors: Tensor, trained: Tensor, held_out: Tensor) -> str | None:
+    """Check the masks against a regression's (B, N) signed errors, which show more than its losses do.
+
+    The member that lacked a row lies further from its target than the others, so each member's offsets are skewed.
+    """
+    usable = trained.any(1) & held_out.any(1) & errors.isfinite().all(1) & (errors != errors[:, :1]).any(1)
+    if usable.sum() < 20:
+        return None
+    errors, held_out = errors[usable].double(), held_out[usable]
+    shared = errors.mean(1, keepdim=True)
+    outwards = (errors - shared) * shared.sign() / errors.std(1, keepdim=True)
+    outwards = outwards - outwards.mean(0)
+    cubes, named, zero = outwards**3, (outwards * held_out).sum(1), errors.new_zeros(())
+    is_skewed = _is_higher(cubes.mean(1), zero) and (cubes.mean(0) > 0).all()
+    return _OTHER_SPLITS if is_skewed and not _is_higher(named, zero) else None
 
 
 def _is_higher(first: Tensor, second: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..base.checks import brief
 from ..base.settings import computing, without_autocast
 from ..base.table import FeatureTable
-from ..calibration.memorised import about_splits, member_losses
+from ..calibration.memorised import about_errors, about_splits, member_errors, member_losses
 from ..calibration.records import CalibrationOptions, Pooling
 from ..calibration.sample import Sample
 from ..calibration.sets import CalibrationSet
@@ -30,6 +30,7 @@ _FORM = "folds must hold a (train_indices, held_out_indices) for each model, as 
 _DISAGREEMENT = 0.5
 """The share of their disagreement that the members keep. One member's temperature suits the mean of their logits, and
 is too high for the mean of their probabilities."""
+_LEAST_SIGNAL = 2 / 3
 
 
 class CrossValidation:
@@ -43,6 +44,7 @@ class CrossValidation:
             self._groups = None if groups is None else Groups(groups, data, _NAME)
         self._sample = Sample(state.options.seed, models.processes)
         self._losses: list[tuple[Tensor, Tensor]] = []
+        self._errors: list[tuple[Tensor, Tensor]] = []
         self._seen = 0
         self.state = fit.fit(models, state, data, self._add)
         """Fitted, and not calibrated."""
@@ -63,9 +65,12 @@ class CrossValidation:
 
         found, ones = held_out.state.applied, torch.ones_like(state.weights)
         pooling = Pooling(ones, _DISAGREEMENT * ones, state.weights) if labelled and likelihood.dense else None
+        temperature = found.scaling.temperature
+        if rows and pooling and likelihood.discrete:
+            temperature *= _signal_share(rows, temperature)
         calibration = replace(
             found,
-            scaling=replace(found.scaling, pooling=pooling),
+            scaling=replace(found.scaling, temperature=temperature, pooling=pooling),
             # The members' disagreement cannot be ranked, since all but one have seen each row.
             wide=replace(found.wide, pooling=Pooling(ones, 0 * ones, state.weights)),
         )
@@ -86,6 +91,8 @@ class CrossValidation:
         if table.targets is not None and likelihood.dense:
             losses = table.totals(member_losses(likelihood, table)) / table.counted.sum(1, keepdim=True)
             self._losses.append((examples[table.examples], losses[table.examples]))
+            if not likelihood.discrete:
+                self._errors.append((examples[table.examples], member_errors(table)[table.examples]))
         return self._trained[:, examples]
 
     def _check(self) -> None:
@@ -107,9 +114,11 @@ class CrossValidation:
                         "Some groups lie on both sides of a split in folds, so the models have as good as seen their "
                         "held-out rows. Train them by a splitter that keeps groups whole, such as GroupKFold."
                     )
-        if self._losses:
-            examples, losses = map(torch.cat, zip(*self._losses, strict=True))
-            if finding := about_splits(losses, self._trained.T[examples], self._held_out.T[examples]):
+        for parts, about in ((self._losses, about_splits), (self._errors, about_errors)):
+            if not parts:
+                continue
+            examples, values = map(torch.cat, zip(*parts, strict=True))
+            if finding := about(values, self._trained.T[examples], self._held_out.T[examples]):
                 raise ValueError(f"In {_NAME}, {finding}.")
 
 
@@ -136,6 +145,27 @@ def _indices(side: Any) -> Tensor:
     if given.ndim != 1 or found.dtype.kind not in "iu" or not len(found) or found.min() < 0:
         raise ValueError(f"{_FORM}, each with some whole numbers from 0; got {brief(side)}.")
     return torch.tensor(found.astype(np.int64))
+
+
+def _signal_share(rows: CalibrationSet, temperature: float) -> float:
+    """Return the share of the variance of one member's logits that is left in the members' mean.
+
+    One member's temperature also discounts its own noise, most of which the mean averages away. That noise shows
+    between the members that were trained on a row. Variances are over the answers, by their probabilities.
+    """
+    logits = rows.moments.mean.cpu().double()
+    if (count := len(logits)) < 3:
+        return 1.0
+    logits = logits if rows.mixture.likelihood.coupled else torch.stack([0 * logits, logits], dim=-1)
+    is_owner = torch.arange(count)[:, None] == rows.places.cpu() % count
+    own, others = logits.transpose(0, 1)[is_owner.T], logits.transpose(0, 1)[~is_owner.T].unflatten(0, (-1, count - 1))
+    probs = (own / temperature).softmax(-1)
+
+    def variance(values: Tensor) -> float:
+        return float((probs * (values - (probs * values).sum(-1, keepdim=True)).square()).nansum())
+
+    noise = sum(map(variance, (others - others.mean(1, keepdim=True)).unbind(1))) / (count - 2)
+    return max(_LEAST_SIGNAL, 1 - (1 - 1 / count) * noise / max(variance(own), 1e-30))
 
 
 def _as_held_out(rows: CalibrationSet, tables: Sequence[FeatureTable]) -> CalibrationSet:
