@@ -96,7 +96,7 @@ def adapting(pe: ProbabilisticEnsemble, windows: list[Pair]) -> list[float]:
     """Return the means of the next window's NLL, of the error that `repr` reports, and of the next window's error."""
     pe, figures = copy.copy(pe), []
     for window, (x, y) in pairwise(windows):
-        told = re.findall(r"→ ([\d.]+)%", repr(pe.adapt(window)))[0]
+        told = re.findall(r"([\d.]+)% (?:expected|in cross)", repr(pe.adapt(window)))[0]
         figures.append((_nll(pe, (x, y)), float(told), 100 * (pe.predict(x).labels != y).float().mean().item()))
     return list(map(mean, zip(*figures, strict=True)))
 

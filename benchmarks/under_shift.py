@@ -178,13 +178,13 @@ def _scaled(logits: Tensor, temperatures: Tensor) -> Tensor:
 
 
 def _fitted(logits: Tensor, distances: Tensor, y: Tensor) -> Tensor:
-    """Return the positive weights with the lowest NLL."""
+    """Return the positive weights with the lowest NLL. Smoothed labels keep them finite if no row is wrong."""
     logs = torch.tensor([0.0] + [-3.0] * (distances.shape[1] - 1), requires_grad=True)
     optimiser = torch.optim.LBFGS([logs], max_iter=60, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        value = F.nll_loss(_scaled(logits, distances @ logs.exp()), y)
+        value = F.cross_entropy(_scaled(logits, distances @ logs.exp()), y, label_smoothing=1 / len(y))
         value.backward()
         return value.detach()
 

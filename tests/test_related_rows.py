@@ -120,7 +120,7 @@ def test_changes_that_never_last_are_soon_left_alone_and_reported_so(task, tmp_p
     for _ in range(12):
         pe.adapt(window(200))
     assert nll(pe, coming) < 1.03 * nll(never, coming) < nll(copy.copy(never).adapt(window(200)), coming)
-    out, told = pe.predict(coming[0]), float(re.search(r"→ ([\d.]+)%? going by", repr(pe))[1])
+    out, told = pe.predict(coming[0]), float(re.search(r"([\d.]+)%? expected, going by", repr(pe))[1])
     found = (
         F.mse_loss(out.mean, coming[1]).sqrt()
         if task == "regression"

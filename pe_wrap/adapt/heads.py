@@ -50,12 +50,12 @@ class Adaptation(Section):
     record: TrackRecord | None = None
 
     def notes(self, state: State) -> Iterable[str]:
-        if state.fitted.likelihood.discrete:
-            errors = f"error {self.error_before:.1%} → {self.error_after:.1%}"
+        name, form = ("error", ".1%") if state.fitted.likelihood.discrete else ("RMSE", ".3g")
+        if self.record and self.record.rows:
+            errors = f"{self.error_after:{form}} expected, going by how earlier calls held up"
         else:
-            errors = f"RMSE {self.error_before:.3g} → {self.error_after:.3g}"
-        source = "going by how earlier calls held up" if self.record and self.record.rows else "in cross-validation"
-        yield f"adapted on {self.rows:,} rows ({errors} {source})"
+            errors = f"{self.error_before:{form}} → {self.error_after:{form}} in cross-validation"
+        yield f"adapted on {self.rows:,} rows ({name} {errors})"
 
 
 class _Rows(NamedTuple):
