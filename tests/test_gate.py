@@ -264,6 +264,14 @@ def test_columns_that_were_not_standardised_are_refused(mean, deviation):
         wrap(model, draw(300), (mean + deviation * x, y))
 
 
+def test_a_shift_into_columns_that_were_nearly_constant_is_no_other_scaling():
+    model, x = nn.Linear(8, 1).requires_grad_(False), torch.randn(600, 8)
+    x[:, :5] *= 0.01
+    moved = x[300:] + torch.randn(300, 8) * torch.tensor([0.1] * 5 + [0] * 3)
+    targets = model(moved) + 100 * moved[:, :1] * model.weight.norm()
+    assert "calibrated" in repr(wrap(model, (x[:300], model(x[:300]) + 0.1 * torch.randn(300, 1)), (moved, targets)))
+
+
 @pytest.mark.parametrize(("offset", "factor"), [(3.5, 1), (4, 2)])
 def test_targets_in_nearby_units_are_refused(offset, factor):
     model, draw = line()

@@ -20,6 +20,8 @@ FEW_OUTPUTS = 16
 """Among more outputs some are nearly constant, so a finding must hold for most of them."""
 _OTHER_LENGTH, _OTHER_COLUMNS = 8.0, 3.0
 """Inputs were not scaled alike from this factor between their lengths, or between their usual columns' deviations."""
+_SAME_LENGTH = 1.25
+"""Within this factor between their lengths they were. A nearly constant column can change greatly in a shift."""
 _RENUMBERED = (
     "the targets are numbered otherwise than the models' outputs: {}. Number them as they were in training. If their "
     "meaning has really changed, call adapt"
@@ -150,7 +152,7 @@ def about_scale(inputs: InputScale, trained: InputScale) -> str | None:
     factor, cause = inputs.length / trained.length, None
     if not 1 / _OTHER_LENGTH < factor < _OTHER_LENGTH and factor > 0:
         cause = f"the inputs are {factor:.3g} times as large as the training inputs"
-    elif inputs.deviation and trained.deviation:
+    elif inputs.deviation and trained.deviation and not 1 / _SAME_LENGTH < factor < _SAME_LENGTH:
         ratio, offset = inputs.deviation / trained.deviation, abs(inputs.mean - trained.mean) / trained.deviation
         if max(ratio, 1 / ratio, offset) > _OTHER_COLUMNS:
             cause = (
