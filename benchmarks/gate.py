@@ -33,7 +33,9 @@ def run(store: Store, names: Sequence[str] | None) -> None:
         "3% of -999",
         "training rows",
     ]
-    rows = [[name, *_of_case(build(store, 0))] for name, build in CASES.items() if not names or name in names]
+    # Whole pretrained networks would take hours, so they run only if they are named.
+    chosen = {name: build for name, build in CASES.items() if (name in names if names else not build.probe)}
+    rows = [[name, *_of_case(build(store, 0))] for name, build in chosen.items()]
     table("The gate", header, rows)
     rows = []
     for build in (shift for shift in SHIFTS if not names or shift.__name__ in names):
