@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--figures", type=Path, default=Path("docs/images"), help="where plots are written")
     parser.add_argument("--paper-settings", action="store_true", help="the paper's networks and training: for a GPU")
     parser.add_argument("--cases", nargs="+", help="the cases of the suite or the gate to run; all of them by default")
-    parser.add_argument("--seeds", nargs="+", type=int, help="the suite's seeds to run, of 0, 1 and 2")
+    parser.add_argument("--seeds", nargs="+", type=int, help="the seeds of suite or paper_network, of 0, 1 and 2")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
@@ -57,6 +57,8 @@ def main() -> None:
             module.run(store, arguments.figures)
         elif name == "suite":
             module.run(store, arguments.cases, arguments.seeds)
+        elif name == "paper_network":
+            module.run(store, arguments.seeds)
         elif name == "gate":
             module.run(store, arguments.cases)
         else:

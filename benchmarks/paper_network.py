@@ -1,8 +1,9 @@
-"""Wang and Ji's own MNIST network, for three seeds and four epochs, through AUEL and refinement."""
+"""Wang and Ji's own MNIST network, trained for four epochs, through AUEL and refinement."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .datasets import Store
@@ -20,11 +21,11 @@ _STEPS = {
 """The rows of the first table before and after each step."""
 
 
-def run(store: Store) -> None:
+def run(store: Store, seeds: Sequence[int] | None) -> None:
     """Print the paper's configuration and pe_wrap's defaults, as the mean ± standard deviation over the seeds."""
     experiment = replace(mnist(store), folder=store.cache / "paper-brief" / "mnist", recipe=_RECIPE)
     rows: Results = defaultdict(list)
-    for seed in _SEEDS:
+    for seed in seeds or _SEEDS:
         ensembles = {PLAIN: experiment.plain(seed), "AUEL": experiment.auel(seed), "refined": experiment.refined(seed)}
         for name, models in ensembles.items():
             found = experiment.measure(experiment.as_in_paper(models))
