@@ -72,6 +72,19 @@ def test_rows_with_codes_among_their_inputs_are_left_out_and_counted(call, task,
     assert flagged(pe.predict(draw(task, 3000)[0]).novelty) == pytest.approx(0.05, abs=0.035)
 
 
+@pytest.mark.parametrize("task", ["classification", "multilabel"])
+def test_codes_are_left_out_of_more_rows_than_are_kept_for_a_model_with_hidden_layers(task, monkeypatch):
+    monkeypatch.setattr(sample, "MAX_ROWS", 1000)
+    same = nn.Linear(8, 8)
+    same.load_state_dict({"weight": torch.eye(8), "bias": torch.zeros(8)})
+    model = nn.Sequential(same, nn.LeakyReLU(1.0), copy.deepcopy(same), nn.LeakyReLU(1.0), truth(task))
+    x, y = draw(task, 3000)
+    x[::30, 2] = -999
+    with pytest.warns(UserWarning, match="Left out .* of 1,000 rows.*inputs"):
+        pe = wrap(model, draw(task, 500), (x, y), task=task)
+    assert loss(pe, task) < loss(wrapped(task), task) + 0.05
+
+
 @pytest.mark.parametrize("call", CHANGES)
 @pytest.mark.parametrize("every", [6, 600])
 def test_rows_with_codes_for_targets_are_left_out_and_counted(call, every):

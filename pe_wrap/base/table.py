@@ -262,9 +262,10 @@ class FeatureTable(NamedTuple):
         none = torch.zeros(self.targets.shape[1], dtype=torch.float64)
         return sum((self.targets[rows].nansum(0) for rows in chunks(self.rows, 2**14)), none)
 
-    def heads_only(self) -> FeatureTable:
-        """Drop what only novelty and a monitor read."""
-        return self._replace(members=[member._replace(activations=()) for member in self.members], columns=None)
+    def for_gate(self) -> FeatureTable:
+        """Drop what only novelty and a monitor read. The gate reads the heads and the first of the earlier layers."""
+        members = [member._replace(activations=member.activations[:1]) for member in self.members]
+        return self._replace(members=members, columns=None)
 
     def of_members(self, members: Sequence[int]) -> FeatureTable:
         """Keep what some members saw."""

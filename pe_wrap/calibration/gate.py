@@ -272,7 +272,7 @@ class Inspection:
         if self._sample is None:
             entries = sum(own.logits.shape[1] + sum(part.width for part in own.parts) for own in table.members)
             self._sample = Sample(self._seed, self._processes, max_rows=min(2000, max(100, CHUNK_ENTRIES // entries)))
-        self._sample.add(table.heads_only())
+        self._sample.add(table.for_gate())
 
     def finish(self) -> list[FeatureTable]:
         """Return the sample, unless the gate refuses it. Every rank must call it."""

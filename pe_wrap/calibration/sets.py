@@ -147,7 +147,7 @@ class _Stream:
             if not self._is_long and not self.uniform.has_room_for(table):
                 self._is_long, waiting = True, [*self.uniform.tables(), table]
             for own in waiting if self._is_long else ():
-                self.by_error.add(own.heads_only()._replace(priorities=self._priorities(own)))
+                self.by_error.add(own.for_gate()._replace(priorities=self._priorities(own)))
         self.uniform.add(table)
         if self._keeps_whole:
             self.whole.add(table)
