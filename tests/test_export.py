@@ -127,9 +127,8 @@ CASES = {
     ),
     "classes": many_classes,
 }
-# ONNX is converted from the very program that a .pt2 file stores, and the conversion takes most of the time. So it is
-# left out where a case has no operation that the others lack.
-FILES = [f"{name}.pt2" if name in ("joined", "sequences") else f"{name}.onnx" for name in CASES] + ["tokens.pt2"]
+# ONNX is converted from the very program that a .pt2 file stores, so fewer cases repeat the trace to store it.
+FILES = [f"{name}.onnx" for name in CASES] + [f"{name}.pt2" for name in ("tokens", "steps", "variance", "pixels")]
 
 
 @pytest.fixture(scope="module")
@@ -295,7 +294,7 @@ def test_a_branch_on_the_batch_size_is_never_served(tmp_path):
     assert accepted(pe, path, [(499, 7, 4), (500, 7, 4)]) == [(499, 7, 4)]
 
 
-@pytest.mark.parametrize(("kind", "suffix"), [(nn.LSTM, ".onnx"), (nn.GRU, ".pt2")])
+@pytest.mark.parametrize(("kind", "suffix"), [(nn.LSTM, ".onnx"), (nn.GRU, ".onnx"), (nn.LSTM, ".pt2")])
 def test_a_recurrent_layer_takes_any_length(kind, suffix, tmp_path):
     pe, example = sequences(lambda s, x: s.rnn(x)[0].mean(1), rnn=kind(4, 4, batch_first=True))
     pe.export(path := tmp_path / f"model{suffix}", example)
