@@ -31,6 +31,7 @@ _DISAGREEMENT = 0.5
 """The share of their disagreement that the members keep. One member's temperature suits the mean of their logits, and
 is too high for the mean of their probabilities."""
 _LEAST_SIGNAL = 2 / 3
+"""However noisy the members look, their mean keeps this share of one member's temperature."""
 
 
 class CrossValidation:
